@@ -1,0 +1,33 @@
+"""The command line. Commands import their machinery when they run, so that ``--help`` needs no PyTorch."""
+
+import pkgutil
+import sys
+from importlib import import_module
+
+import typer
+
+from gradsight.cli import commands
+from gradsight.errors import GradsightError
+
+BAD_INPUT = 2
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Find where a gradient fails in silence, and mend it.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    app.callback()(lambda: None)
+    for module in pkgutil.iter_modules(commands.__path__):
+        app.command(module.name)(import_module(f"{commands.__name__}.{module.name}").command)
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="gradsight")
+    except GradsightError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
