@@ -1,0 +1,1 @@
+"""The cases that more_faults.py lists."""
