@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-# A judge loads this file by its path, from outside the `tests` package.
+# This file may be loaded by its path, from outside the `tests` package.
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from tests.suites.functions import broken_links, healthy, lost_values, untrue

@@ -16,8 +16,8 @@ def unscaled_prices(x):
 
 
 def cold_attention(x):
-    similarity = F.normalize(x, dim=1) @ F.normalize(REFERENCE.to(x.dtype), dim=1).T
-    weights = torch.softmax(similarity / 1e-4, dim=1)
+    similarity = x @ REFERENCE.to(x.dtype).T
+    weights = torch.softmax(similarity / 1e-3, dim=1)
     return (weights @ REFERENCE.to(x.dtype)).square().mean()
 
 
@@ -81,7 +81,7 @@ def _with_zeros():
 
 CASES = [
     Case(unscaled_prices, lambda: 20 + 30 * _uniform(30, 3, 6), "saturated", ("torch.tanh(drive)",)),
-    Case(cold_attention, _rows, "saturated", ("torch.softmax(similarity / 1e-4",)),
+    Case(cold_attention, lambda: _normal(33, 3, 6), "saturated", ("torch.softmax(similarity / 1e-3",)),
     Case(narrow_kernel, _rows, "saturated", ("torch.exp(-distance",)),
     Case(negative_elu, _rows, "saturated", ("F.elu(drive)",)),
     Case(sparse_entropy, _with_zeros, "nonfinite", ("share.log()", "(share * surprise)")),
