@@ -44,7 +44,7 @@ def surrogate(operation: Callable[..., object] | str) -> Callable[[Formula], Sur
             f"{name!r} is no elementwise operation that gradsight knows. Name the operation inside it, such as "
             "torch.round or torch.sign, or wrap the whole function in BPDAWrapper."
         )
-    return lambda formula: Surrogate(Rule(op, formula, formula))
+    return lambda formula: Surrogate(Rule(op, {0: formula}, {0: formula}))
 
 
 def active_surrogate(op: ops.Op | None) -> Rule | None:
