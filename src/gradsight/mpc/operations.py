@@ -1,0 +1,206 @@
+"""The operations that parties run on secrets, under PyTorch's names and with its arguments."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from gradsight.errors import GradsightError
+from gradsight.mpc import functions, selection
+from gradsight.mpc.bilinear import MATMUL, Bilinear
+from gradsight.mpc.secret import Operand, Secret, align, encode, is_whole, join
+
+Dims = int | Sequence[int] | None
+
+
+def _add(x: Operand, other: Operand) -> Secret:
+    left, right = align(x, other)
+    if left.is_bit and right.is_bit:  # PyTorch adds truth values as "or"
+        return (left + right - left * right).read_as(1, is_bit=True)
+    return left + right
+
+
+def _mul(x: Any, other: Any) -> Secret:
+    secret, other = (x, other) if isinstance(x, Secret) else (other, x)
+    product = secret * other
+    both_bits = secret.is_bit and (other.is_bit if isinstance(other, Secret) else align(secret, other)[1].is_bit)
+    return product.read_as(product.scale, both_bits)
+
+
+def _div(x: Any, other: Any, rounding_mode: str | None = None) -> Secret:
+    if rounding_mode is not None:
+        raise GradsightError("Division on shares has no rounding_mode. Divide without it.")
+    if isinstance(other, Secret):
+        return functions.divide(x if isinstance(x, Secret) else Secret.constant(other.party, x, other.unit), other)
+    divisor = torch.as_tensor(other, dtype=torch.float64)
+    if not divisor.all():
+        raise GradsightError("Shares cannot be divided by a plain zero.")
+    if divisor.dim() == 0 and float(divisor).is_integer() and abs(float(divisor)) < 2**40:
+        return (x.real() if divisor > 0 else -x.real()).divided(abs(int(divisor)))
+    return x.real() * (1 / divisor)
+
+
+def _bilinear(product: Bilinear, x: Any, y: Any) -> Secret:
+    if isinstance(x, Secret) and isinstance(y, Secret):
+        return x.times(y, max(x.scale, y.scale), product)
+    secret, public = (x, y) if isinstance(x, Secret) else (y, x)
+    scale = 1 if is_whole(public) else secret.unit
+    integers = encode(public, scale)
+    result = secret.map(lambda share: product(share, integers) if secret is x else product(integers, share))
+    return result.read_as(secret.scale * scale).at(max(secret.scale, scale))
+
+
+def _layer(product: Bilinear, x: Any, weight: Any, bias: Any) -> Secret:
+    """``product(x, weight) + bias``, where it may be that only the bias is secret."""
+    if isinstance(x, Secret) or isinstance(weight, Secret):
+        result = _bilinear(product, x, weight)
+        return result if bias is None else result + bias
+    return bias + product(x.double(), weight.double())
+
+
+def _moved(x: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    return x.rearrange(move) if isinstance(x, Secret) else x if x is None else move(x)
+
+
+def _linear(x: Any, weight: Any, bias: Any = None) -> Secret:
+    return _layer(MATMUL, x, _moved(weight, torch.t), bias)
+
+
+def _per_channel(bias: Any) -> Any:
+    return _moved(bias, lambda values: values.reshape(-1, 1, 1))
+
+
+def _conv2d(
+    x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> Secret:
+    return _layer(Bilinear("conv2d", (None, stride, padding, dilation, groups)), x, weight, _per_channel(bias))
+
+
+def _sum(x: Secret, dim: Dims = None, keepdim: bool = False) -> Secret:
+    return x.map(lambda share: share.sum(dim, keepdim))
+
+
+def _mean(x: Secret, dim: Dims = None, keepdim: bool = False) -> Secret:
+    if x.share.numel() == 0:
+        raise GradsightError("An empty tensor has no mean, and shares cannot hold NaN.")
+    total = _sum(x.real(), dim, keepdim)
+    return total.divided(x.share.numel() // total.share.numel())
+
+
+def _rows(x: Secret, dim: Dims, keepdim: bool) -> Secret:
+    """`x` with the reduced dimensions as one leading dimension, followed by the shape of the result."""
+    shape = x.share.sum(dim, keepdim).shape  # also checks `dim`
+    dims = [dim] if isinstance(dim, int) else list(dim or range(len(x.shape)))
+    if not x.shape:
+        return x[None]
+    length = math.prod(x.shape[one] for one in dims)
+    return x.rearrange(lambda share: share.movedim(dims, list(range(len(dims)))).reshape(length, *shape))
+
+
+def _prod(x: Secret, dim: int | None = None, keepdim: bool = False) -> Secret:
+    rows = _rows(x, dim, keepdim).map(lambda share: share)
+    if rows.shape[0] == 0:
+        return _sum(rows, 0) + 1
+    while rows.shape[0] > 1:
+        pairs = rows[:-1:2] * rows[1::2]
+        rows = join(torch.cat, [pairs, rows[-1:]]) if rows.shape[0] % 2 else pairs
+    return rows[0]
+
+
+def _signed(sign: int, x: Secret) -> Secret:
+    return x if sign > 0 else x.rearrange(torch.neg)
+
+
+def _extreme(sign: int, x: Secret, dim: Dims = None, keepdim: bool = False) -> Secret:
+    return _signed(sign, selection.largest(_rows(_signed(sign, x), dim, keepdim)))
+
+
+def _extreme_and_position(sign: int, x: Secret, dim: int | None = None, keepdim: bool = False) -> tuple[Secret, Secret]:
+    rows = _rows(_signed(sign, x), dim, keepdim)
+    positions = torch.arange(rows.shape[0]).reshape(-1, *[1] * (len(rows.shape) - 1))
+    value, position = selection.largest_with_label(rows, positions)
+    return _signed(sign, value), position
+
+
+def _position(sign: int, x: Secret, dim: int | None = None, keepdim: bool = False) -> Secret:
+    return _extreme_and_position(sign, x, dim, keepdim)[1]
+
+
+def _max_or_min(sign: int, x: Any, dim: Any = None, keepdim: bool = False, other: Any = None) -> Any:
+    if isinstance(dim, (Secret, torch.Tensor)) or other is not None:
+        return (selection.maximum if sign > 0 else selection.minimum)(x, dim if other is None else other)
+    return _extreme(sign, x) if dim is None else _extreme_and_position(sign, x, dim, keepdim)
+
+
+def _below_largest(x: Secret, dim: int | None) -> tuple[Secret, int]:
+    if dim is None:
+        raise GradsightError("Softmax on shares needs its dimension. Pass dim.")
+    return x.real() - _extreme(1, x.real(), dim, keepdim=True), dim
+
+
+def _softmax(x: Secret, dim: int | None = None, _stacklevel: int = 3) -> Secret:
+    return functions.softmax(*_below_largest(x, dim))
+
+
+def _log_softmax(x: Secret, dim: int | None = None, _stacklevel: int = 3) -> Secret:
+    shifted, dim = _below_largest(x, dim)
+    return shifted - functions.log_sum_exp(shifted, dim)
+
+
+def _gelu(x: Secret, approximate: str = "none") -> Secret:
+    if approximate not in ("none", "tanh"):
+        raise GradsightError(f"GELU's approximate is 'none' or 'tanh', not {approximate!r}.")
+    return functions.gelu(x, through_tanh=approximate == "tanh")
+
+
+def _unary(function: Callable[[Secret], Secret]) -> Callable[[Secret], Secret]:
+    """Hide a function's inner options from callers."""
+    return lambda x: function(x)
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": _add,
+    "sub": lambda x, other: selection.difference(x, other),
+    "neg": Secret.__neg__,
+    "mul": _mul,
+    "div": _div,
+    "truncate": Secret.divided,
+    "matmul": lambda x, other: _bilinear(MATMUL, x, other),
+    "linear": _linear,
+    "conv2d": _conv2d,
+    "sum": _sum,
+    "cumsum": lambda x, dim: x.map(lambda share: share.cumsum(dim)),
+    "mean": _mean,
+    "prod": _prod,
+    "lt": lambda x, other: selection.less(x, other),
+    "gt": lambda x, other: selection.less(other, x),
+    "le": lambda x, other: selection.negated(selection.less(other, x)),
+    "ge": lambda x, other: selection.negated(selection.less(x, other)),
+    "ne": lambda x, other: selection.differs(x, other),
+    "eq": lambda x, other: selection.negated(selection.differs(x, other)),
+    "relu": functions.relu,
+    "abs": functions.absolute,
+    "maximum": lambda x, other: selection.maximum(x, other),
+    "minimum": lambda x, other: selection.minimum(x, other),
+    "max": partial(_max_or_min, 1),
+    "min": partial(_max_or_min, -1),
+    "amax": partial(_extreme, 1),
+    "amin": partial(_extreme, -1),
+    "argmax": partial(_position, 1),
+    "argmin": partial(_position, -1),
+    "max_pool2d": selection.max_pool2d,
+    "max_pool2d_with_indices": partial(selection.max_pool2d, return_indices=True),
+    "reciprocal": _unary(functions.reciprocal),
+    "exp": _unary(functions.exp),
+    "rsqrt": _unary(functions.rsqrt),
+    "log": functions.log,
+    "sqrt": functions.sqrt,
+    "erf": functions.erf,
+    "sigmoid": functions.sigmoid,
+    "tanh": functions.tanh,
+    "gelu": _gelu,
+    "softmax": _softmax,
+    "log_softmax": _log_softmax,
+}

@@ -1,0 +1,38 @@
+"""The values for which computing on shares is right. Parties cannot check them, since they never see a value."""
+
+from dataclasses import dataclass
+
+EXP_CEILING = 19.0
+DIVISOR_CEILING = 1e7
+LARGEST_UNIT = 1 << 24
+
+
+def fraction_bits(unit: int) -> int:
+    """Bits after the point that a public factor keeps."""
+    return max(16, (unit - 1).bit_length())
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """The limits at the precision where the integer `unit` stands for 1.0."""
+
+    unit: int
+
+    @property
+    def value(self) -> float:
+        """Any value: a difference of two must still have a sign, and be fit for truncation."""
+        return 2.0**61 / self.unit
+
+    @property
+    def product(self) -> float:
+        """Operands and results of products, quotients, roots and logarithms."""
+        return 2.0**60 / self.unit / 2 ** fraction_bits(self.unit)
+
+    @property
+    def smallest(self) -> float:
+        """Below this, rounding the input alone moves a reciprocal by about 1%."""
+        return 64 / self.unit
+
+    @property
+    def divisor(self) -> float:
+        return min(DIVISOR_CEILING, self.product)

@@ -1,0 +1,104 @@
+"""Exact comparisons, and what is built from them: extremes, their positions, and max pooling."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional
+
+from gradsight.errors import GradsightError
+from gradsight.mpc.secret import Operand, Secret, align, join
+
+_BELOW_ALL = -(1 << 61)  # no value in range is lower, and differences with it still have a sign
+
+
+def difference(x: Operand, y: Operand) -> Secret:
+    left, right = align(x, y)
+    return left - right
+
+
+def less(x: Operand, y: Operand) -> Secret:
+    return difference(x, y).is_negative()
+
+
+def differs(x: Operand, y: Operand) -> Secret:
+    gap = difference(x, y)
+    either_way = join(torch.stack, [gap, -gap]).is_negative()
+    return (either_way[0] + either_way[1]).read_as(1, is_bit=True)
+
+
+def negated(bit: Secret) -> Secret:
+    return (1 - bit).read_as(1, is_bit=True)
+
+
+def maximum(x: Operand, y: Operand) -> Secret:
+    left, right = align(x, y)
+    return (left - (left - right).negative_part()).read_as(left.scale, left.is_bit and right.is_bit)
+
+
+def minimum(x: Operand, y: Operand) -> Secret:
+    left, right = align(x, y)
+    return (right + (left - right).negative_part()).read_as(left.scale, left.is_bit and right.is_bit)
+
+
+def _with_odd_one(winners: Secret, players: Secret) -> Secret:
+    return join(torch.cat, [winners, players[-1:]]) if players.shape[0] % 2 else winners
+
+
+def largest(rows: Secret) -> Secret:
+    """The largest along the first dimension, by a knockout tournament."""
+    _need_candidates(rows)
+    while rows.shape[0] > 1:
+        rows = _with_odd_one(maximum(rows[:-1:2], rows[1::2]), rows)
+    return rows[0]
+
+
+def largest_with_label(rows: Secret, labels: torch.Tensor) -> tuple[Secret, Secret]:
+    """The largest along the first dimension, and the public label of the first one that is."""
+    _need_candidates(rows)
+    players = join(lambda parts: torch.stack(parts, 1), [rows.read_as(1), labels.expand(rows.shape)])
+    while players.shape[0] > 1:
+        earlier, later = players[:-1:2], players[1::2]
+        overtakes = less(earlier[:, :1], later[:, :1])
+        players = _with_odd_one(earlier + overtakes * (later - earlier), players)
+    return players[0, 0].read_as(rows.scale, rows.is_bit), players[0, 1]
+
+
+def _need_candidates(rows: Secret) -> None:
+    if rows.shape[0] == 0:
+        raise GradsightError("An empty tensor has no largest or smallest element.")
+
+
+def _pair(option: int | Sequence[int]) -> tuple[int, int]:
+    values = [option] if isinstance(option, int) else option
+    return values[0], values[-1]
+
+
+def max_pool2d(
+    x: Secret,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Secret | tuple[Secret, Secret]:
+    stride = stride or kernel_size
+    # One plain image checks the options and gives the size of the result.
+    one_image = torch.zeros([1] * (len(x.shape) - 2) + list(x.shape[-2:]))
+    size = functional.max_pool2d(one_image, kernel_size, stride, padding, dilation, ceil_mode).shape[-2:]
+    axes = list(zip(size, x.shape[-2:], *map(_pair, (kernel_size, stride, padding, dilation)), strict=True))
+
+    def windows(image: torch.Tensor, fill: int) -> torch.Tensor:
+        for axis, (count, length, kernel, step, before, gap) in enumerate(axes, len(x.shape) - 2):
+            span = (kernel - 1) * gap + 1
+            after = (count - 1) * step + span - length - before
+            if before or after > 0:
+                margins = [0, 0] * (image.dim() - 1 - axis) + [before, max(after, 0)]
+                image = functional.pad(image, margins, value=fill)
+            image = image.unfold(axis, span, step)[..., ::gap].narrow(axis, 0, count)
+        return image.movedim((-2, -1), (0, 1)).flatten(0, 1)
+
+    rows = x.rearrange(lambda share: windows(share, _BELOW_ALL * x.party.leads))
+    if not return_indices:
+        return largest(rows)
+    return largest_with_label(rows, windows(torch.arange(one_image.numel()).view(one_image.shape), 0))
