@@ -1,0 +1,1 @@
+"""The calling conventions of older libraries, so that code moves over by changing an import."""
