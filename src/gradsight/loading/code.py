@@ -1,0 +1,118 @@
+"""Import the object that ``FILE.py:NAME`` or ``package.module:NAME`` names. This module needs no PyTorch."""
+
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from gradsight.errors import GradsightError
+from gradsight.loading.messages import cause, listing, reading
+
+_NOT_THE_USERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent), "<")
+
+
+def load_object(spec: str) -> Any:
+    """The object that `spec` names. The module stays imported, and a file's folder stays on ``sys.path``."""
+    where, _, name = spec.rpartition(":")
+    if not where or not all(part.isidentifier() for part in name.split(".")):
+        if spec.rstrip(":").endswith(".py"):
+            raise GradsightError(f"{spec} does not say which object to load. Write {spec.rstrip(':')}:NAME.")
+        raise GradsightError(f"Cannot load {spec!r}: write FILE.py:NAME or package.module:NAME.")
+    is_file = where.lower().endswith(".py") or not all(part.isidentifier() for part in where.split("."))
+    found: Any = _import_file(Path(where).expanduser()) if is_file else _import_module(where)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise GradsightError(
+                f"{where} has no {name!r}. It defines: {listing(_defined_in(found), 12) or 'nothing'}."
+            )
+        found = getattr(found, part)
+    return found
+
+
+@contextmanager
+def running(what: str) -> Iterator[None]:
+    """Run the user's code, hiding our arguments from its argparse, and name the line at which it fails."""
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    except GradsightError:
+        raise
+    except SystemExit as error:
+        raise GradsightError(
+            f'{what} ended the program{_place(error)}. Put script code under `if __name__ == "__main__":`.'
+        ) from error
+    except Exception as error:
+        raise GradsightError(f"{what} failed{_place(error)}: {cause(error)}.") from error
+    finally:
+        sys.argv = arguments
+
+
+def _place(error: BaseException) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_NOT_THE_USERS)]
+    return f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+
+
+def _defined_in(holder: Any) -> list[str]:
+    public = {name: value for name, value in getattr(holder, "__dict__", {}).items() if not name.startswith("_")}
+    return [name for name, value in public.items() if callable(value)]
+
+
+def _search_first(folder: Path) -> None:
+    if str(folder) in sys.path:
+        sys.path.remove(str(folder))
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+
+
+def _import_module(name: str) -> ModuleType:
+    # `python -m gradsight` has the working folder on its path, and the installed command should behave alike.
+    if not {"", str(Path.cwd())} & set(sys.path):
+        sys.path.append(str(Path.cwd()))
+    with running(f"Importing {name}"):
+        return importlib.import_module(name)
+
+
+def _import_file(given: Path) -> ModuleType:
+    if not given.is_file():
+        raise GradsightError(f"There is no file {given}.")
+    if given.suffix.lower() != ".py":
+        raise GradsightError(f"{given} is not a .py file. Write FILE.py:NAME or package.module:NAME.")
+    path = given.resolve()
+    with reading(given):
+        has_relative_imports = re.search(rb"^\s*from\s+\.", path.read_bytes(), re.MULTILINE)
+    _search_first(path.parent)
+    if has_relative_imports:
+        root = path.parent.parent
+        while (root / "__init__.py").is_file() and root != root.parent:
+            root = root.parent
+        _search_first(root)
+        return _import_module(".".join(path.with_suffix("").relative_to(root).parts))
+
+    name = path.stem
+    if not name.isidentifier() or name in sys.stdlib_module_names or _held_by_another(name, path):
+        name = re.sub(r"\W", "_", name) + "_" + hashlib.sha256(bytes(path)).hexdigest()[:8]
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        with running(f"Importing {given}"):
+            spec.loader.exec_module(module)
+    except BaseException:
+        sys.modules.pop(name, None)
+        raise
+    return module
+
+
+def _held_by_another(name: str, path: Path) -> bool:
+    return name in sys.modules and Path(getattr(sys.modules[name], "__file__", None) or "").resolve() != path

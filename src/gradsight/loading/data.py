@@ -1,0 +1,207 @@
+"""Find which reader a file or folder needs, and finish what it read."""
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+
+from gradsight.errors import GradsightError
+from gradsight.loading import arrays, cifar, images, naming, table
+from gradsight.loading.examples import Examples, Rows
+from gradsight.loading.files import first_bytes, is_gzip
+from gradsight.loading.labels import class_numbers
+from gradsight.loading.layout import LAYOUTS, arrange, outputs_on
+from gradsight.loading.loaded import LoadedModel
+from gradsight.loading.messages import listing, reading
+from gradsight.loading.stored import NO_LABELS, Stored
+from gradsight.loading.text import is_text, lines_of
+from gradsight.loading.torch_file import is_legacy_torch, is_safetensors
+
+_ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
+
+
+def load_data(
+    path: Path | str,
+    *,
+    model: LoadedModel | None = None,
+    labels: Path | str | None = None,
+    limit: int | None = None,
+    split: str = "test",
+    layout: str = "auto",
+    size: tuple[int, int] | None = None,
+) -> Examples:
+    """Read a file or folder of examples. Inputs stay on disk until they are indexed.
+
+    Args:
+        model: settles the layout, the size of images and the numbers of named classes.
+        labels: a file of labels, the array or column that has them, or ``"none"``. For class folders, a file that
+            lists the classes in order.
+        limit: the most examples to take.
+        split: ``"test"`` or ``"train"``, where both are stored.
+        layout: ``"first"`` or ``"last"`` says where the stored channels are. ``"stored"`` changes nothing.
+        size: the height and width that image files are brought to.
+    """
+    _check_options(limit, split, layout, size, model)
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise GradsightError(f"There is no file or folder {path}.")
+    labels_file = Path(labels).expanduser() if labels not in (None, NO_LABELS) and _is_file(labels) else None
+    key = NO_LABELS if labels_file else labels and str(labels)
+    known = model.classes if model else None
+
+    with reading(path):
+        inner = _descend(path, split) if path.is_dir() else path
+        stored = _read_folder(inner, key, split) if inner.is_dir() else _read_file(inner, key, split)
+        if stored is None:
+            _refuse_key(key, path)
+            stored = images.read_images(inner, model.prepare if model else None, size, limit)
+        elif size:
+            raise GradsightError(f"--size applies to image files, and {path} holds arrays. Leave it out.")
+    stored.notes += [f"Read {inner}."] if inner != path else []
+    if labels_file and stored.folders:
+        known = tuple(lines_of(labels_file))
+    elif labels_file:
+        stored.labels = _read_labels(labels_file)
+        if stored.files and len(stored.files) == limit:
+            stored.labels = stored.labels[:limit]
+    elif key == NO_LABELS:
+        stored.labels = None
+
+    if stored.x.dtype.kind not in "biuf":
+        raise GradsightError(f"The inputs in {path} are of type {stored.x.dtype}. Save real numbers.")
+    if not math.prod(stored.x.shape):
+        raise GradsightError(f"{path} has no examples: its inputs have shape {stored.x.shape}.")
+    x = arrange(stored, layout, model)
+    y, classes = class_numbers(stored, path, known, lambda: outputs_on(model.model, x) if model else None)
+    count = min(x.shape[0], limit or x.shape[0])
+    return Examples(Rows(x, count), None if y is None else y[:count], classes, tuple(stored.notes), stored.files)
+
+
+def _check_options(
+    limit: int | None, split: str, layout: str, size: tuple[int, int] | None, model: LoadedModel | None
+) -> None:
+    if limit is not None and limit < 1:
+        raise GradsightError(f"--limit must be at least 1, not {limit}.")
+    if split not in ("test", "train"):
+        raise GradsightError(f"The split is test or train, not {split!r}.")
+    if layout not in LAYOUTS:
+        raise GradsightError(f"--layout is one of {listing(LAYOUTS)}, not {layout!r}.")
+    if size and min(size) < 1:
+        raise GradsightError(f"--size takes a positive height and width, not {size}.")
+    if size and model and model.prepare:
+        raise GradsightError("The model's own processor sets the size of its images. Leave out --size.")
+
+
+def _is_file(labels: Path | str | None) -> bool:
+    return isinstance(labels, Path) or os.path.isfile(os.path.expanduser(str(labels)))
+
+
+def _refuse_key(key: str | None, path: Path) -> None:
+    if key not in (None, NO_LABELS):
+        raise GradsightError(f"There is no file {key}, and {path} has no named arrays or columns for --labels.")
+
+
+def _descend(folder: Path, split: str) -> Path:
+    """Step into ``test/`` or ``train/``, and through a lone folder around the data, such as ``FashionMNIST/raw``."""
+    children = [child for child in folder.iterdir() if not images.is_hidden(child.name)]
+    folders = {child.name: child for child in children if child.is_dir()}
+    splits = [name for name in folders if naming.split_of(name) is not None]
+    if len(splits) == len(folders) > 0 and len(chosen := naming.in_split(splits, split)) == 1:
+        inner = folders[chosen[0]]
+        # A lone folder of images named "train" is more likely a class.
+        return _descend(inner, split) if len(splits) > 1 or _is_data_folder(inner) else folder
+    if len(folders) == 1 and not any(images.is_image(child.name) for child in children):
+        (inner,) = folders.values()
+        return _descend(inner, split) if _is_data_folder(inner) else folder
+    return folder
+
+
+def _is_data_folder(folder: Path) -> bool:
+    """Whether it holds more folders or files of arrays, as opposed to being one class of images."""
+    children = [child for child in folder.iterdir() if not images.is_hidden(child.name)]
+    return bool(children) and not any(images.is_image(child.name) for child in children)
+
+
+def _read_folder(folder: Path, key: str | None, split: str) -> Stored | None:
+    """The arrays in a folder, or None for a folder of images."""
+    if batches := cifar.batches_in(folder, split):
+        _refuse_key(key, folder)
+        return cifar.read_batches(batches)
+    children = [child for child in sorted(folder.iterdir()) if not images.is_hidden(child.name)]
+    if any(child.is_dir() or images.is_image(child.name) for child in children):
+        return None
+    # A download is often kept beside its unpacked copy.
+    found = {
+        child.name.removesuffix(".gz").removesuffix(".npy"): child
+        for child in reversed(children)
+        if "ubyte" in child.name or child.name.endswith((".npy", ".idx", ".idx.gz"))
+    }
+    if not found:
+        return None
+    return naming.choose({name: arrays.single_array(found[name]) for name in sorted(found)}, folder, key, split)
+
+
+def _read_file(path: Path, key: str | None, split: str) -> Stored | None:
+    """The arrays in a file, or None for an image."""
+    start = first_bytes(path)
+    if images.is_image(path.name):
+        return None
+    if path.suffix.lower() == ".bin" and start[0] <= 9 and not is_safetensors(start) and not _is_whole_idx(path, start):
+        _refuse_key(key, path)
+        return cifar.read_binary(path)
+    if arrays.is_npy(start) or arrays.is_idx(start):
+        _refuse_key(key, path)
+        return _read_single(path, with_labels=key is None)
+    if start[257:262] == b"ustar" or (is_gzip(path) and not is_text(start)):
+        raise GradsightError(f"{path} is an archive. Unpack it, and name the folder or file inside.")
+    if entries := _named_arrays(path, start):
+        return naming.choose(entries, path, key, split)
+    if cifar.is_pickle(start):
+        return cifar.read_pickle(path, key, split)
+    if path.suffix.lower() in _ARRAY_SUFFIXES:
+        raise GradsightError(f"{path} is truncated or damaged: it does not start as a {path.suffix} file does.")
+    if is_text(start):
+        return table.read_table(path, key)
+    raise GradsightError(
+        f"{path} is in no format that gradsight reads: .npz, .npy, .pt, safetensors, CSV, IDX, CIFAR-10 or images."
+    )
+
+
+def _is_whole_idx(path: Path, start: bytes) -> bool:
+    """A CIFAR-10 record with label 0 and dark pixels starts just as an IDX file does."""
+    return arrays.is_idx(start) and path.stat().st_size % cifar.RECORD != 0
+
+
+def _named_arrays(path: Path, start: bytes) -> dict[str, arrays.Entry] | None:
+    if is_safetensors(start):
+        return arrays.safetensors_arrays(path)
+    if start.startswith((b"PK\3\4", b"PK\5\6")):
+        return arrays.zipped_arrays(path)
+    return arrays.torch_arrays(path) if is_legacy_torch(start) else None
+
+
+def _read_single(path: Path, with_labels: bool) -> Stored:
+    entry = arrays.single_array(path)
+    if len(entry.shape) == 1 and naming.names_labels(path.name):
+        raise GradsightError(f"{path} holds labels. Name the file of inputs, or the folder of both.")
+    stored = Stored(entry.open())
+    if not entry.shape:
+        raise GradsightError(f"{path} holds a single value. Save an array with one row for each example.")
+    if with_labels and (sibling := naming.sibling_labels(path)):
+        stored.labels = _read_labels(sibling)
+        stored.notes.append(f"Took the labels from {sibling.name}.")
+    return stored
+
+
+def _read_labels(path: Path) -> np.ndarray:
+    start = first_bytes(path)
+    with reading(path):
+        single = arrays.is_npy(start) or arrays.is_idx(start)
+        entries = {"y": arrays.single_array(path)} if single else _named_arrays(path, start)
+        if entries is None and is_text(start):
+            return table.read_label_table(path)
+        names = [name for name in entries or () if len(entries or ()) == 1 or naming.names_labels(name)]
+        if entries is None or len(names) != 1 or not entries[names[0]].shape:
+            raise GradsightError(f"{path} should hold one array of labels, or one label a line.")
+        return naming.read_labels(entries[names[0]], path)

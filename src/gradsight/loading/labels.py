@@ -1,0 +1,116 @@
+"""Turn labels as they were saved into class numbers."""
+
+import difflib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from gradsight.errors import GradsightError
+from gradsight.loading.messages import listing
+from gradsight.loading.stored import Stored
+
+
+def class_numbers(
+    stored: Stored, path: Path, known: tuple[str, ...] | None, count_outputs: Callable[[], int | None]
+) -> tuple[torch.Tensor | None, tuple[str, ...] | None]:
+    """The labels and the classes' names. `known` is the model's own list of classes."""
+    labels, classes = stored.labels, known or stored.classes
+    if labels is None:
+        return None, classes
+    count = stored.x.shape[0]
+    if labels.ndim > 1 and labels.size == count and count in labels.shape:
+        labels = labels.ravel()
+    if len(labels) != count:
+        raise GradsightError(f"{path} has {count:,} inputs and {len(labels):,} labels. They must be as many.")
+    if labels.dtype.kind in "US" and labels.ndim == 1:
+        texts = (np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels).tolist()
+        numbers, classes = _number_names(texts, stored, path, classes, count_outputs)
+        return torch.tensor([numbers[text] for text in texts]), classes
+    if labels.dtype.kind not in "biuf":
+        raise GradsightError(f"The labels in {path} are of type {labels.dtype}. Save class numbers or names.")
+    if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+        labels = labels.argmax(1)
+    whole = labels.dtype.kind != "f" or bool(((np.abs(labels) < 2.0**15 * 2.0**15) & (labels == np.rint(labels))).all())
+    return torch.from_numpy(labels.astype(np.int64 if whole else np.float64)), classes
+
+
+def as_number(text: str) -> int | None:
+    """The whole number that `text` spells, also as ``3.0``, ``3,00`` or ``3e+00``."""
+    if not re.fullmatch(r"[+-]?\d+([.,]\d*)?(e[+-]?\d\d?)?", text := text.strip().lower().replace("\u2212", "-")):
+        return None
+    value = float(text.replace(",", "."))
+    return int(value) if value.is_integer() and abs(value) < 2**53 else None
+
+
+def _plain(name: str) -> str:
+    return " ".join(re.sub(r"[_\-/]", " ", name).casefold().split())
+
+
+def _number_names(
+    texts: list[str],
+    stored: Stored,
+    path: Path,
+    known: tuple[str, ...] | None,
+    count_outputs: Callable[[], int | None],
+) -> tuple[dict[str, int], tuple[str, ...] | None]:
+    names = list(stored.folders) or [name for name, _ in Counter(texts).most_common()]
+    numbers = {name: number for name in names if (number := as_number(name)) is not None}
+    if len(numbers) == len(names) and not (known and set(names) <= set(known)):
+        if stored.folders:
+            stored.notes.append("Took each folder's name as its class number.")
+        return numbers, known
+    wordnet = all(re.fullmatch(r"n\d{8}", name) for name in names)  # ImageNet's folders, in the order of its labels
+    if known and not (wordnet and len(names) == len(known) and not set(names) & set(known)):
+        return _match(names, known, path), known
+    if stored.folders and len(numbers) > len(names) / 2:
+        raise GradsightError(
+            f"The folders in {path} are class numbers, except {listing(n for n in names if n not in numbers)}. "
+            "Move those away, or list the classes in order, one a line, in a file for --labels."
+        )
+
+    outputs = count_outputs()
+    if stored.empty_folders and outputs == len(names) + len(stored.empty_folders):
+        names += stored.empty_folders
+    elif stored.empty_folders:
+        stored.notes.append(f"Folders with no images count as no class: {listing(stored.empty_folders)}.")
+    commonest = {name.strip().casefold(): name.strip() for name in reversed(names)}
+    spelling = {name: name if stored.folders else commonest[name.strip().casefold()] for name in names}
+    order = {name: number for number, name in enumerate(sorted(set(spelling.values())))}
+    stored.notes.append(f"Numbered the classes in sorted order: {listing(f'{i} {n}' for n, i in order.items())}.")
+    if outputs not in (None, len(order)):
+        stored.notes.append(
+            f"The model has {outputs} classes and the data names {len(order)}, so these numbers may be wrong. "
+            "Use the model's class numbers as names, or give the model a `classes` list."
+        )
+    return {name: order[spelling[name]] for name in names}, known or tuple(order)
+
+
+def _match(names: Sequence[str], known: tuple[str, ...], path: Path) -> dict[str, int]:
+    """Each name's place among labels such as ``tabby, tabby cat``, by the whole label or by one of its synonyms."""
+    exact, loose, synonyms = defaultdict(list), defaultdict(list), defaultdict(list)
+    for number, label in enumerate(known):
+        exact[label].append(number)
+        loose[_plain(label)].append(number)
+        for synonym in {_plain(part) for part in label.split(",")}:
+            synonyms[synonym].append(number)
+    numbers = {}
+    for name in names:
+        found = exact.get(name) or loose.get(_plain(name)) or synonyms.get(_plain(name))
+        if not found and (given := as_number(name)) is not None:
+            found = [given]
+        if not found:
+            near = [synonym for synonym in synonyms if _plain(name) in synonym.split()]
+            near = near or difflib.get_close_matches(_plain(name), synonyms) or list(synonyms)
+            raise GradsightError(
+                f"{name!r} in {path} is not one of the model's {len(known)} classes. "
+                f"Use a class number, or a label such as {listing(near[:6])}."
+            )
+        if len(found) > 1:
+            choices = listing(f"{number} ({known[number]})" for number in found)
+            raise GradsightError(f"{name!r} in {path} fits several classes: {choices}. Use the number as the name.")
+        numbers[name] = found[0]
+    return numbers

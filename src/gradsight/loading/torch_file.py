@@ -1,0 +1,89 @@
+"""Read what ``torch.save`` or safetensors wrote, without running any code from the file."""
+
+import argparse
+import json
+import pickle
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import TensorDataset
+
+from gradsight.errors import GradsightError
+from gradsight.loading import limits
+from gradsight.loading.messages import reading, truncated
+
+_LEGACY_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+_NUMPY_BUILDERS: list[Any] = [np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0]]
+# Plain data that training scripts save beside the weights. NumPy 1 pickled its builders under another module.
+_PLAIN_DATA: list[Any] = [
+    argparse.Namespace,
+    TensorDataset,
+    np.ndarray,
+    np.dtype,
+    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdUS"},
+    *_NUMPY_BUILDERS,
+    *[(builder, f"numpy.core.multiarray.{builder.__name__}") for builder in _NUMPY_BUILDERS],
+]
+
+
+def is_legacy_torch(start: bytes) -> bool:
+    return start[:1] == b"\x80" and _LEGACY_MAGIC in start[:32]
+
+
+def is_safetensors(start: bytes) -> bool:
+    return start[8:9] == b"{" and start[4:8] == bytes(4)
+
+
+def check_safetensors(path: Path) -> None:
+    """Name a file that was cut short, which the library reports only as an invalid header."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        if 8 + header_size > size:
+            raise truncated(path, 8 + header_size, size)
+        limits.check(path, header_size, 100_000_000, "bytes of header", "The format allows no more.")
+        header = json.loads(file.read(header_size))
+    ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
+    if (needed := 8 + header_size + max(ends, default=0)) > size:
+        raise truncated(path, needed, size)
+
+
+def load_torch(path: Path) -> Any:
+    """The saved object. Its tensors map the file where the format allows."""
+    with reading(path):
+        mappable = _can_map(path)
+        try:
+            with torch.serialization.safe_globals(_PLAIN_DATA), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message="Detected pickle protocol")
+                return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+        except pickle.UnpicklingError as error:
+            if not (refused := re.search(r"GLOBAL ([\w.]+)|Unsupported operand (\d+)", str(error))):
+                raise
+            held = f"a pickled {refused[1]}" if refused[1] else "a pickle that is not plain tensors"
+            raise GradsightError(
+                f"{path} holds {held}, and loading that could run code. Save tensors only, with torch.save's default "
+                "protocol: torch.save(model.state_dict(), FILE) for weights, or {'x': x, 'y': y} for data."
+            ) from error
+
+
+def _can_map(path: Path) -> bool:
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"PK"
+    if not zipped:
+        limits.check_memory(path, path.stat().st_size)
+        return False
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+    if any(member.filename.endswith(("/constants.pkl", "/archive_format")) for member in members):
+        raise GradsightError(
+            f"{path} is a TorchScript or exported program, which runs code when loaded. "
+            "If you trust it, load it in a function of your own, and name that as FILE.py:NAME."
+        )
+    mappable = all(member.compress_type == zipfile.ZIP_STORED for member in members)
+    limits.check_memory(path, sum(m.file_size for m in members if not mappable or m.filename.endswith(".pkl")))
+    return mappable
