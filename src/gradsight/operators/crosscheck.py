@@ -1,0 +1,168 @@
+"""Catching the models on which autograd itself is wrong in silence.
+
+A value that leaves the graph is taken for a constant. A custom Function whose backward pass is not differentiable
+loses terms of every higher derivative. Models that do neither cost nothing here; the others are run again at nearby
+points and compared with central differences.
+"""
+
+import re
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradsight.errors import GradsightError, GradsightWarning
+from gradsight.intercept import tensors_in
+from gradsight.operators.graph import pull, survey
+from gradsight.operators.run import Run, evaluate
+
+_FUSED_NORM = re.compile(r"(Native|Cudnn|Miopen)(Layer|Group|Batch)NormBackward(Backward)?")
+_OWN_FILES = str(Path(__file__).parent)
+
+
+def scattered(like: Tensor, *seed: int) -> Tensor:
+    """Fixed values of either sign, between 1 and 2 in size. They leave the user's random stream alone."""
+    draws = np.random.default_rng(seed).uniform(-1, 1, tuple(like.shape))
+    return torch.as_tensor(draws + np.copysign(1, draws), dtype=like.dtype, device=like.device)
+
+
+def _warn(message: str) -> None:
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith((_OWN_FILES, str(Path(torch.__file__).parent))):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, GradsightWarning, stacklevel=level)
+
+
+def crosscheck(run: Run, order: int) -> None:
+    """Raise or warn unless autograd's derivatives of this `order` can be trusted for `run`."""
+    _check_fused_norms(run, order)
+    functions = run.graph.custom_functions()
+    if not (functions or _is_cut(run)):
+        return
+    needs_second = bool(functions) and (order > 1 or run.keep_graph)
+    once = [cls for cls in functions if _is_once_differentiable(cls)]
+    if once and needs_second:
+        return _report_backward(once, order, "is marked once_differentiable")
+    first, second = _Differences(run, seed=0).agree(second=needs_second)
+    if not first:
+        cause = f"the backward pass of {_names(functions)}, or " if functions else ""
+        _warn(
+            "The derivative that autograd finds disagrees with how the model's output changes with its input. The "
+            f"cause is {cause}a value that leaves the graph (detach, no_grad, item, NumPy). The result follows "
+            "autograd: ignore this if it is meant, as in a straight-through estimator, or run gradsight.diagnose."
+        )
+    elif not second and not _Differences(run, seed=1).agree(second=True)[1]:  # a refusal needs two witnesses
+        _report_backward(functions, order, "loses terms when it is differentiated (finite differences disagree)")
+
+
+def _names(functions: list[type]) -> str:
+    return " or ".join(cls.__name__ for cls in functions)
+
+
+def _report_backward(functions: list[type], order: int, fault: str) -> None:
+    harm = "second derivatives" if order > 1 else "the gradient of this result by the weights"
+    message = (
+        f"The backward pass of {_names(functions)} {fault}, so {harm} would be wrong. Write it in PyTorch "
+        "operations on the inputs and outputs kept by save_for_backward."
+    )
+    if order > 1:
+        raise GradsightError(message)
+    _warn(message)
+
+
+def _is_once_differentiable(function: type[torch.autograd.Function]) -> bool:
+    backward = function.backward
+    while (inner := getattr(backward, "__wrapped__", None)) is not None:
+        if hasattr(backward, "__code__") and backward.__code__.co_qualname.startswith("once_differentiable"):
+            return True
+        backward = inner
+    return False
+
+
+def _is_cut(run: Run) -> bool:
+    if not any(output.grad_fn in run.graph.dependent for output in tensors_in(run.outputs)):
+        return True
+    return bool(run.tape.cuts) and not survey(run.tape.cuts, run.tape.starts).dependent.isdisjoint(run.tape.cuts)
+
+
+def _check_fused_norms(run: Run, order: int) -> None:
+    if order + run.keep_graph < 2:
+        return
+    for node in run.graph.dependent:
+        if (fused := _FUSED_NORM.match(type(node).__name__)) and order + run.keep_graph + bool(fused[3]) > 2:
+            return _warn(
+                f"A {fused[2]}Norm ran where gradsight could not replace it (in TorchScript, or in a net_out made "
+                "earlier), and PyTorch's third derivative of it is wrong. Gradients of this result by the weights "
+                "may be wrong: give the operator the plain module, and no net_out."
+            )
+
+
+class _Differences:
+    """Follows one fixed mixture of the outputs along one fixed direction of the inputs."""
+
+    def __init__(self, run: Run, seed: int) -> None:
+        self.run = run
+        self.points = [run.inputs[index].detach().clone() for index in run.chosen]
+        self.directions = [scattered(x, seed, place) * self._reach(x) / 2 for place, x in enumerate(self.points)]
+        self.eps = max(
+            torch.finfo(t.dtype).eps for t in tensors_in([self.points, run.outputs]) if t.is_floating_point()
+        )
+
+    @staticmethod
+    def _reach(x: Tensor) -> Tensor:
+        # In proportion to each value, so that units do not matter and no value changes its sign.
+        return torch.where(x != 0, x.abs(), x.abs().mean() if x.any() else 1.0)
+
+    def _along(self, gradients: list[Tensor | None]) -> Tensor:
+        pairs = zip(gradients, self.directions, strict=True)
+        return torch.cat([(torch.zeros_like(v) if g is None else g * v).flatten() for g, v in pairs])
+
+    def _at(self, step: float, *, second: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        """The terms of the mixture, those of its slope, and how the latter change if `second`."""
+        inputs = list(self.run.inputs)
+        for index, x, direction in zip(self.run.chosen, self.points, self.directions, strict=True):
+            inputs[index] = x + step * direction
+        device = self.points[0].device
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            run = evaluate(self.run.model, inputs, self.run.chosen, wanted=False, per_sample=False)
+        values = torch.cat([y.flatten() for y in tensors_in(run.outputs) if y.is_floating_point()])
+        values = values * scattered(values, 2)
+        slopes = self._along(pull(values, run.roots, torch.ones_like(values), graph=second))
+        bends = self._along(pull(slopes, run.roots, torch.ones_like(slopes), graph=False)) if second else slopes
+        return values.detach(), slopes.detach(), bends.detach()
+
+    def agree(self, *, second: bool) -> tuple[bool, bool]:
+        """Whether first and second derivatives stand. What is not finite is no evidence against them."""
+        values, slopes, bends = self._at(0, second=second)
+        tolerance = self.eps ** (1 / 3)
+        first_agrees = False
+        errors, doubts = [], []
+        for step in (tolerance / 8, tolerance / 64, tolerance):
+            (values_up, slopes_up, _), (values_down, slopes_down, _) = self._at(step), self._at(-step)
+            if not values.shape == values_up.shape == values_down.shape:
+                return True, True
+            noise = 8 * self.eps / step
+            change = (values_up - values_down) / (2 * step)
+            allowed = tolerance * (change.norm() + slopes.norm()) + noise * values.norm()
+            first_agrees |= not (change.sum() - slopes.sum()).abs() > allowed
+            error = (slopes_up - slopes_down) / (2 * step) - bends
+            if first_agrees and not (second and (error.abs() > tolerance * bends.abs().nanmean()).any()):
+                return True, True
+            allowed = tolerance * (bends.abs() + bends.abs().nanmean()) + noise * slopes.abs().nanmean()
+            shows = (error.abs() > allowed) & (slopes_up != slopes_down)
+            errors.append(error)
+            # The second difference shows a kink, coarse steps or rounding, any of which spoils the first.
+            doubts.append(((slopes_up - 2 * slopes + slopes_down).abs() / (4 * step)).where(shows, torch.inf))
+        return first_agrees, not (second and _is_systematic(torch.stack(errors), torch.stack(doubts)))
+
+
+def _is_systematic(errors: Tensor, doubts: Tensor) -> bool:
+    """A lost term leaves the same error at every step. Rounding, kinks and truncation leave one that varies with it."""
+    middle, others = errors[0], errors[1:]
+    repeats = ((others - middle).abs() < 0.1 * middle.abs()).any(0)
+    persists = (others.abs() > 0.1 * middle.abs()).all(0)
+    is_clear = doubts.amin(0) < 0.25 * middle.abs()
+    return int((repeats & persists & is_clear).sum()) > len(middle) // 200

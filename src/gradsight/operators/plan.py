@@ -1,0 +1,203 @@
+"""Deciding how derivatives pass through each recorded call.
+
+A plan exists only if every value that depends on the input keeps one sample in each row of axis 0. A plan is thus
+also a proof that the model does not mix samples.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsight import ops
+from gradsight.intercept import Call, tensors_in
+from gradsight.operators.run import Run
+from gradsight.operators.tape import Key, NoRule, Record, Use
+
+
+class Kind(Enum):
+    MATRIX = auto()  # a product with a constant matrix
+    RESHAPE = auto()
+    SLICE = auto()
+    LINEAR = auto()  # linear in all its floating-point arguments together
+    SUM = auto()
+    SCALE = auto()  # a product with a constant
+    PRODUCT = auto()
+    ELEMENTWISE = auto()
+    ROWWISE = auto()  # no rule, but known to keep samples apart
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+SUMS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("add", "radd"), operator.add),
+    **dict.fromkeys(("sub", "subtract"), operator.sub),
+    **dict.fromkeys(("neg", "negative"), operator.neg),
+    "rsub": lambda a, b: b - a,
+}
+PRODUCTS = _names("mul multiply rmul")
+_QUOTIENTS = _names("div divide truediv true_divide")
+_RESHAPES = _names("view reshape flatten unflatten squeeze unsqueeze contiguous clone to float double type")
+_RESHAPES_AS = _names("view_as reshape_as type_as")
+_JOINS = _names("cat concat concatenate stack hstack column_stack setitem")
+_MOVES = _names(
+    "getitem split chunk tensor_split hsplit unbind narrow select index_select gather permute transpose movedim mT "
+    "expand expand_as repeat repeat_interleave tile flip roll"
+)
+_LINEAR_ALONG = _names("sum mean cumsum")
+# The position of `dim` among the arguments.
+_ALONG = {
+    **dict.fromkeys(_LINEAR_ALONG | _names("softmax log_softmax logsumexp prod cumprod var std amax amin glu"), 1),
+    **dict.fromkeys(_names("norm linalg_norm linalg_vector_norm normalize"), 2),
+}
+# Elementwise operations that neither `ops` nor ATen's tags know by this name.
+_ALSO_ELEMENTWISE = _names(
+    "stand_in truediv rdiv rtruediv rpow mod softsign tanhshrink log_sigmoid gelu silu mish softplus elu selu celu "
+    "leaky_relu relu6 hardtanh hardswish hardsigmoid special_expit special_erf special_sinc"
+)
+
+
+@dataclass(slots=True)
+class Step:
+    """`varying` are the inputs that depend on the model's input."""
+
+    kind: Kind
+    record: Record
+    varying: list[Use]
+
+
+@dataclass
+class Plan:
+    """Steps in order from `start` to `end`, which is None if the output is constant. `readers` counts uses."""
+
+    start: Key
+    steps: list[Step]
+    end: Key | None
+    readers: Counter[Key]
+
+
+def replay(call: Call, tensors: Iterable[Tensor], place: int = 0) -> Tensor:
+    """Run a recorded call on other tensors, one for each `Use`, without writing to them."""
+    supply = iter(tensors)
+    fresh = call.map(lambda _: next(supply), Use)
+    if not fresh.in_place:
+        return list(tensors_in(fresh.run()))[place]
+    target = fresh.args[0].clone()
+    fresh.func(target, *fresh.args[1:], **fresh.kwargs)
+    return target
+
+
+def make_plan(run: Run, output: Tensor) -> Plan:
+    """The steps that lead to `output`. Raises `NoRule` if one of them has no rule."""
+    if torch.is_autocast_enabled(output.device.type):
+        raise NoRule("autocast is on")
+    (first,) = run.tape.starts
+    start, end = (first, 0), Use(output).key
+    if end[0] not in run.graph.dependent:
+        return Plan(start, [], None, Counter())
+    steps, readers = [], Counter([end])
+    for key, record in reversed(run.tape.records.items()):
+        if key in readers:
+            varying = [use for use in record.inputs if use.key[0] in run.graph.dependent]
+            steps.append(Step(_classify(record, varying, len(output)), record, varying))
+            for use in varying:
+                readers[use.key] += 1
+    for key in readers:
+        if key != start and key not in run.tape.records:
+            raise NoRule(f"{key[0].name()} ran out of sight")
+    return Plan(start, steps[::-1], end, readers)
+
+
+def _classify(record: Record, varying: list[Use], batch: int) -> Kind:
+    call, y = record.call, record.output.tensor
+    name = call.name
+    # A library's own operator may bear any name.
+    foreign = hasattr(call.func, "overloadpacket") or hasattr(call.func, "overloads")
+    if varying and y.ndim and len(y) == batch and y.is_floating_point() and not foreign:
+        kind = _kind(name, record, varying)
+        if kind is not None:
+            return kind
+    raise NoRule(f"{name} has no rule for these arguments")
+
+
+def _kind(name: str, record: Record, varying: list[Use]) -> Kind | None:
+    call, y = record.call, record.output.tensor
+    leads = bool(call.args) and call.args[0] is varying[0]
+    alone = leads and len(varying) == 1
+    x = varying[0].tensor
+    if name in ("linear", "matmul", "mm"):
+        matrix = call.args[1] if alone and len(call.args) > 1 else None
+        return Kind.MATRIX if isinstance(matrix, Use) and matrix.tensor.ndim == 2 and x.ndim > 1 else None
+    if (name in _RESHAPES and alone) or (name in _RESHAPES_AS and leads):
+        return Kind.RESHAPE if x.numel() == y.numel() else None
+    if name == "getitem" and alone and _is_slice_of_columns(call.args[1]):
+        return Kind.SLICE
+    if name in _MOVES or name in _JOINS:
+        data = call.args[::2] if name == "setitem" else call.args[0] if call.args else [None]
+        whole = name in _MOVES or all(isinstance(use, Use) and use.tensor.is_floating_point() for use in data)
+        return Kind.LINEAR if whole and _keeps_rows(record, varying) else None
+    if name in _ALONG:
+        if not (alone and len(record.inputs) == 1 and _spares_batch(call, _ALONG[name], x.ndim)):
+            return None
+        return Kind.LINEAR if name in _LINEAR_ALONG else Kind.ROWWISE
+    if any(use.tensor.ndim != y.ndim for use in varying):
+        return None  # broadcasting would move the batch to another axis
+    if not call.kwargs and len(call.args) <= 2:
+        if name in SUMS:
+            return Kind.SUM
+        if name in PRODUCTS:
+            return Kind.SCALE if len(varying) == 1 else Kind.PRODUCT
+        if name in _QUOTIENTS and alone:
+            return Kind.SCALE
+    return Kind.ELEMENTWISE if _is_elementwise(name) else None
+
+
+@lru_cache(maxsize=1024)
+def _is_elementwise(name: str) -> bool:
+    if name in ("max", "min"):  # also reductions
+        return False
+    if name in _ALSO_ELEMENTWISE or ((op := ops.named(name)) and ops.Trait.ELEMENTWISE in op.traits):
+        return True
+    packet = getattr(torch.ops.aten, name, None)
+    if packet is None or not hasattr(packet, "overloads"):
+        return False
+    tags = {tag for overload in packet.overloads() for tag in getattr(packet, overload).tags}
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+
+
+def _is_slice_of_columns(index: Any) -> bool:
+    if not (isinstance(index, tuple) and index and isinstance(index[0], slice) and index[0] == slice(None)):
+        return False
+    return all(part is None or part is ... or type(part) in (int, slice) for part in index)
+
+
+def _spares_batch(call: Call, position: int, rank: int) -> bool:
+    dim = call.args[position] if len(call.args) > position else call.kwargs.get("dim", call.kwargs.get("axis"))
+    dims = dim if isinstance(dim, (tuple, list)) else [dim]
+    return bool(dims) and all(type(axis) is int and axis % rank != 0 for axis in dims)
+
+
+def _keeps_rows(record: Record, varying: list[Use]) -> bool:
+    """For a call that only moves elements: label each with its row, and see where the labels land."""
+
+    def rows(like: Tensor) -> Tensor:
+        return torch.arange(len(like), device=like.device).reshape(-1, *[1] * (like.ndim - 1))
+
+    def labels(use: Use) -> Tensor:
+        tensor = use.tensor
+        if not tensor.is_floating_point():
+            return tensor
+        return (rows(tensor) if use in varying else torch.tensor(-1, device=tensor.device)).expand(tensor.shape)
+
+    if not all(use.is_intact() for use in record.inputs if not use.tensor.is_floating_point()):
+        return False
+    moved = replay(record.call, map(labels, record.inputs), record.place)
+    return bool(((moved == rows(moved)) | (moved < 0)).all())

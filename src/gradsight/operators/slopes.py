@@ -1,0 +1,92 @@
+"""First and second partial derivatives of an elementwise call, from the table of exact rules or else from autograd."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from numpy.polynomial import Polynomial
+from torch import Tensor
+
+from gradsight import ops
+from gradsight.operators.graph import TrustedFunction, pull, vjp
+from gradsight.operators.plan import Step, replay
+from gradsight.operators.tape import Tape
+from gradsight.rules import EXACT, Rule
+
+Curvatures = dict[tuple[int, int], Tensor]
+
+# At a kink the slope is a convention. PyTorch's must hold, so that a model has one derivative on every route.
+_KINKED = ops.Trait.STEP | ops.Trait.PIECEWISE_LINEAR
+
+
+def partials(step: Step, tape: Tape, *, second: bool) -> tuple[list[Tensor], Curvatures]:
+    """The slope by each varying input, and if `second` the curvature by each pair `i <= j` that has one."""
+    rule = _exact_rule(step)
+    if rule is not None and (coefficients := _quadratic_in_output(rule)):
+        slope, curvature = _QuadraticSlope.apply(tape.value(step.record.output), coefficients)
+        return [slope], {(0, 0): curvature} if second else {}
+    with torch.enable_grad():
+        xs, y = _isolate(step, tape)
+        ones = y.new_ones(()).expand_as(y)
+        slopes = [vjp(y, x, ones) for x in xs] if rule is None else [rule.jvp(ones, y, xs[0])]
+        curvatures = {
+            (i, j): curvature
+            for i, slope in enumerate(slopes if second else ())
+            for j, curvature in enumerate(pull(slope, xs[i:], ones), start=i)
+            if curvature is not None
+        }
+    return slopes, curvatures
+
+
+def _exact_rule(step: Step) -> Rule | None:
+    call = step.record.call
+    op = call.op
+    if op is None or len(call.args) != 1 or call.kwargs or op.traits & _KINKED:
+        return None
+    return EXACT.get(op)
+
+
+def _isolate(step: Step, tape: Tape) -> tuple[list[Tensor], Tensor]:
+    """Inputs shaped like the output, and an output that depends on each of them through this call only."""
+    record, first = step.record, step.varying[0]
+    y = record.output.tensor
+    if len(step.varying) == 1 and first.is_intact() and record.output.is_intact() and first.tensor.shape == y.shape:
+        return [first.tensor], y
+    values = {use: tape.value(use) for use in record.inputs}
+    values.update({use: values[use].expand(y.shape) for use in step.varying})
+    return [values[use] for use in step.varying], replay(record.call, values.values(), record.place)
+
+
+@cache
+def _quadratic_in_output(rule: Rule) -> tuple[float, ...] | None:
+    """(a, b, c) if the rule's slope is a + b y + c y^2, as for tanh and sigmoid. Found by running it on a symbol."""
+    try:
+        slope = rule.jvp(1.0, Polynomial([0, 1]), object())
+    except (TypeError, AttributeError):
+        return None
+    if not isinstance(slope, Polynomial) or slope.degree() != 2:
+        return None
+    return tuple(map(float, slope.coef))
+
+
+class _QuadraticSlope(TrustedFunction):
+    """The slope s(y) and the curvature s'(y) s(y), in a third of the passes over memory that autograd would make."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, coefficients: tuple[float, float, float]) -> tuple[Tensor, Tensor]:
+        a, b, c = coefficients
+        slope = torch.addcmul(y.new_tensor(a), y, y, value=c)
+        if b:
+            slope.add_(y, alpha=b)
+        curvature = torch.addcmul(b * slope if b else y.new_zeros(()), y, slope, value=2 * c)
+        ctx.coefficients = coefficients
+        ctx.save_for_backward(y, slope)
+        return slope, curvature
+
+    @staticmethod
+    def backward(ctx: Any, d_slope: Tensor, d_curvature: Tensor) -> tuple[Tensor, None]:
+        y, slope = ctx.saved_tensors
+        _, b, c = ctx.coefficients
+        rate = torch.add(y.new_tensor(b), y, alpha=2 * c)
+        through_slope = torch.addcmul(d_slope, d_curvature, rate) * rate
+        return torch.addcmul(through_slope, d_curvature, slope, value=2 * c), None

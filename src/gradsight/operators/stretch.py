@@ -1,0 +1,187 @@
+"""Carrying a jet through a stretch of layers at once, a few samples at a time.
+
+A jet is many times larger than its value, so plain operations would stream it through main memory again and again.
+Here a block of samples passes through every layer while it is in cache, and only the jet before each activation is
+kept for the backward pass.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradsight.operators.graph import TrustedFunction, pull
+from gradsight.operators.jets import Basis, bend
+
+BLOCK_BYTES = {"cpu": 1 << 19}
+ACCELERATOR_BLOCK_BYTES = 1 << 28
+SMALLEST_BLOCKED = 1 << 14  # elements of a jet; below this the plain operations are cheaper
+_FEW_ROWS = 4  # up to here, accumulating row by row beats a product followed by a sum
+
+
+class Layer(NamedTuple):
+    """An elementwise function, then a product with `matrix` of shape (in, out). Only a last layer may lack one."""
+
+    slope: Tensor
+    curvature: Tensor | None
+    matrix: Tensor | None
+
+
+def carry(jet: Tensor, layers: Sequence[Layer], basis: Basis, *, laplacian_only: bool = False) -> Tensor:
+    """The jet after `layers`. With `laplacian_only`, every row but the last may be left out."""
+    batch = max(jet.shape[1], *(len(layer.slope) for layer in layers if layer.slope.ndim == jet.ndim - 1), 1)
+    widths = [jet.shape[-1], *(layer.matrix.shape[1] for layer in layers if layer.matrix is not None)]
+    learnt_weights = basis.weights is not None and basis.weights.requires_grad
+    if jet.ndim != 3 or learnt_weights or len(jet) * batch * max(widths) < SMALLEST_BLOCKED:
+        return _carry_plainly(jet, layers, basis)
+    if basis.weights is not None:
+        batch = max(batch, basis.weights.shape[1])
+    tensors: list[Tensor | None] = []
+    for (slope, curvature, matrix), width in zip(layers, widths, strict=False):
+        tensors += [_fit(slope, batch, width), None if curvature is None else _fit(curvature, batch, width), matrix]
+    budget = BLOCK_BYTES.get(jet.device.type, ACCELERATOR_BLOCK_BYTES)
+    count = -(-len(jet) * batch * max(widths) * jet.element_size() // budget)
+    size = -(-batch // count)
+    blocks = [slice(start, start + size) for start in range(0, batch, size)]
+    return _Stretch.apply(_Setting(basis, blocks, laplacian_only, torch.is_grad_enabled()), jet, *tensors)
+
+
+def _fit(tensor: Tensor, *shape: int) -> Tensor:
+    return tensor if tensor.shape == shape else tensor.expand(shape)
+
+
+def _carry_plainly(jet: Tensor, layers: Sequence[Layer], basis: Basis) -> Tensor:
+    for slope, curvature, matrix in layers:
+        jet = bend(jet, slope, curvature, basis)
+        if matrix is not None:
+            jet = jet @ matrix
+    return jet
+
+
+class _Setting(NamedTuple):
+    basis: Basis
+    blocks: list[slice]
+    laplacian_only: bool
+    keep: bool
+
+
+def _as_layers(tensors: Sequence[Any]) -> list[Layer]:
+    return [Layer(*tensors[start : start + 3]) for start in range(0, len(tensors), 3)]
+
+
+def _block_of(tensor: Tensor, block: slice) -> Tensor:
+    return tensor if tensor.shape[1] == 1 else tensor[:, block]
+
+
+def _sum_of_products(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    if len(left) > _FEW_ROWS:
+        return torch.sum(left * right, 0, out=out)
+    lefts, rights = left.unbind(), right.unbind()
+    total = torch.mul(lefts[0], rights[0], out=out)
+    for a, b in zip(lefts[1:], rights[1:], strict=True):
+        total.addcmul_(a, b)
+    return total
+
+
+def _weighted(directions: Tensor, basis: Basis, block: slice) -> Tensor:
+    return directions if basis.weights is None else directions * _block_of(basis.weights, block)[..., None]
+
+
+def _activate(jet: Tensor, layer: Layer, squares: Tensor | None, block: slice, last_row_only: bool) -> Tensor:
+    bent = (jet[-1:] if last_row_only else jet) * layer.slope[block]
+    if layer.curvature is not None and squares is not None:
+        bent[-1].addcmul_(layer.curvature[block], squares)
+    return bent.contiguous()
+
+
+class _Stretch(TrustedFunction):
+    @staticmethod
+    def forward(ctx: Any, setting: _Setting, start: Tensor, *tensors: Tensor | None) -> Tensor:
+        layers = _as_layers(tensors)
+        kept: list[Tensor | None] = []
+        ends = []
+        for block in setting.blocks:
+            jet = _block_of(start, block)
+            for layer in layers:
+                squares = None
+                if layer.curvature is not None:
+                    directions = jet[:-1]
+                    squares = _sum_of_products(_weighted(directions, setting.basis, block), directions)
+                if setting.keep:
+                    kept += [None if layer is layers[0] else jet, squares]
+                jet = _activate(jet, layer, squares, block, setting.laplacian_only and layer is layers[-1])
+                if layer.matrix is not None:
+                    jet = jet @ layer.matrix
+            ends.append(jet)
+        ctx.setting, ctx.count = setting, len(tensors)
+        ctx.save_for_backward(start, *tensors, *kept)
+        return torch.cat(ends, 1) if len(ends) > 1 else ends[0]
+
+    @staticmethod
+    def backward(ctx: Any, d_end: Tensor) -> tuple[Tensor | None, ...]:
+        start, *saved = ctx.saved_tensors
+        tensors, kept = saved[: ctx.count], saved[ctx.count :]
+        setting, needed = ctx.setting, ctx.needs_input_grad[1:]
+        if torch.is_grad_enabled():
+            return None, *_differentiable_backward(setting.basis, [start, *tensors], needed, d_end)
+        d_tensors: list[Tensor | None] = []
+        for place, (tensor, wanted) in enumerate(zip(tensors, needed[1:], strict=True)):
+            is_matrix = place % 3 == 2  # a matrix gathers from every block; the others are written block by block
+            d_tensors.append((torch.zeros_like if is_matrix else torch.empty_like)(tensor) if wanted else None)
+        d_start = torch.zeros_like(start) if needed[0] else None
+        pairs = list(zip(_as_layers(tensors), _as_layers(d_tensors), strict=True))
+        for block in reversed(setting.blocks):
+            d_jet = d_end[:, block].clone(memory_format=torch.contiguous_format)
+            for layer, d_layer in reversed(pairs):
+                squares, jet = kept.pop(), kept.pop()
+                jet = _block_of(start, block) if jet is None else jet
+                d_jet = _pull_layer(d_jet, jet, squares, layer, d_layer, setting.basis, block)
+            if d_start is not None:
+                target = _block_of(d_start, block)
+                target += d_jet.sum_to_size(target.shape)
+        return None, d_start, *d_tensors
+
+
+def _pull_layer(
+    d_jet: Tensor, jet: Tensor, squares: Tensor | None, layer: Layer, d_layer: Layer, basis: Basis, block: slice
+) -> Tensor:
+    """Write one block's share of `d_layer`, and return the cotangent of `jet`. Overwrites `d_jet`."""
+    last_row_only = len(d_jet) < len(jet)
+    if layer.matrix is not None:
+        if d_layer.matrix is not None:
+            bent = _activate(jet, layer, squares, block, last_row_only)
+            d_layer.matrix.addmm_(bent.flatten(0, 1).T, d_jet.flatten(0, 1))
+        d_jet = d_jet @ layer.matrix.T
+    if d_layer.slope is not None:
+        _sum_of_products(d_jet, jet[-1:] if last_row_only else jet, out=d_layer.slope[block])
+    d_squares = None
+    if layer.curvature is not None and squares is not None:
+        d_laplacian = d_jet[-1]
+        d_squares = d_laplacian * layer.curvature[block]
+        if d_layer.curvature is not None:
+            torch.mul(d_laplacian, squares, out=d_layer.curvature[block])
+    if last_row_only:
+        d_last, d_jet = d_jet[0], d_jet.new_empty(len(jet), *d_jet.shape[1:])
+        torch.mul(d_last, layer.slope[block], out=d_jet[-1])
+        if d_squares is None:
+            d_jet[:-1].zero_()
+        else:
+            torch.mul(_weighted(jet[:-1], basis, block), d_squares.mul_(2), out=d_jet[:-1])
+        return d_jet
+    d_jet *= layer.slope[block]
+    if d_squares is not None:
+        d_jet[:-1].addcmul_(_weighted(jet[:-1], basis, block), d_squares, value=2)
+    return d_jet
+
+
+def _differentiable_backward(
+    basis: Basis, inputs: list[Any], needed: Sequence[bool], d_end: Tensor
+) -> list[Tensor | None]:
+    # The inputs depend on each other. Aliases make each gradient a partial one.
+    start, *tensors = aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+    assert start is not None
+    end = _carry_plainly(start, _as_layers(tensors), basis)[-len(d_end) :]
+    wanted = [alias for alias, is_needed in zip(aliases, needed, strict=True) if is_needed and alias is not None]
+    gradients = iter(pull(end, wanted, d_end))
+    return [next(gradients) if is_needed else None for is_needed in needed]
