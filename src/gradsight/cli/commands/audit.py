@@ -1,0 +1,162 @@
+"""``gradsight audit``."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gradsight.errors import GradsightError
+
+if TYPE_CHECKING:
+    from gradsight.robustness import AuditResult
+
+BELOW_THRESHOLD = 1
+INTERRUPTED = 130
+
+_THREAT, _MODEL, _DATA, _SEARCH, _OUTPUT = "Threat model", "Model", "Data", "Search", "Output"
+
+
+def _option(panel: str, text: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel)
+
+
+def command(
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="MODEL", help="FILE.py:NAME, package.module:NAME, hf:NAME, or a training run's folder."),
+    ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Argument(metavar="DATA", help=".npz, .npy, .pt, safetensors, CSV, IDX, CIFAR-10, or a folder of images."),
+    ] = None,
+    demo: Annotated[bool, typer.Option("--demo", help="Audit the defended net that ships with gradsight.")] = False,
+    eps: Annotated[
+        list[str] | None, _option(_THREAT, "The radius, such as 8/255. For a curve: 2/255,4/255,8/255.", "EPS")
+    ] = None,
+    norm: Annotated[str, _option(_THREAT, "Linf or L2.", "NORM")] = "Linf",
+    bounds: Annotated[
+        tuple[str, str],
+        _option(_THREAT, "Valid inputs. Each a number, a list 0,0,-1, a .npy file or none.", "LOW HIGH"),
+    ] = ("0", "1"),
+    weights: Annotated[Path | None, _option(_MODEL, "A safetensors, .pt or .pth file.", "FILE")] = None,
+    normalize: Annotated[
+        tuple[str, str] | None, _option(_MODEL, "Normalise inside the model. Each a number or a list.", "MEAN STD")
+    ] = None,
+    device: Annotated[str, _option(_MODEL, "Where the model runs.", "DEVICE", "--device")] = "cpu",
+    limit: Annotated[int | None, _option(_DATA, "Audit at most this many examples.", "N")] = None,
+    labels: Annotated[
+        str | None, _option(_DATA, "The file, array or column with the labels, or none.", "WHERE")
+    ] = None,
+    split: Annotated[str, _option(_DATA, "test or train, where the data holds both.", "HALF")] = "test",
+    layout: Annotated[str, _option(_DATA, "Where the channels are: auto, first, last or stored.", "PLACE")] = "auto",
+    size: Annotated[tuple[int, int] | None, _option(_DATA, "Bring image files to this size.", "H W")] = None,
+    budget: Annotated[str, _option(_SEARCH, "quick, standard or thorough.", "EFFORT")] = "standard",
+    seed: Annotated[int, _option(_SEARCH, "The same seed gives the same result.", "N")] = 0,
+    batch_size: Annotated[int | None, _option(_SEARCH, "Examples attacked at once. By default up to 256.", "N")] = None,
+    out: Annotated[
+        Path | None, _option(_OUTPUT, "Save the result and report here, and resume from here.", "DIR")
+    ] = None,
+    overwrite: Annotated[bool, _option(_OUTPUT, "Replace another audit in DIR.", None, "--overwrite")] = False,
+    per_class: Annotated[bool, _option(_OUTPUT, "Also print each class's accuracies.", None, "--per-class")] = False,
+    fail_under: Annotated[
+        float | None, _option(_OUTPUT, "Exit with code 1 if robust accuracy is below this.", "FRACTION")
+    ] = None,
+) -> None:
+    """Find what masks a classifier's gradient, repair it, and measure robust accuracy."""
+    _check_usage(model, data, eps, demo, fail_under)
+
+    from gradsight import loading
+    from gradsight.report.audit import write_report
+    from gradsight.report.terminal import plain_warnings, progress
+    from gradsight.robustness.folder import RunFolder
+    from gradsight.robustness.generators import seeded
+    from gradsight.robustness.job import Subject
+    from gradsight.robustness.ranks import joined_ranks
+    from gradsight.robustness.run import follow, lead
+    from gradsight.robustness.settings import parse_request
+
+    if demo:
+        from gradsight.demo import EPS, MODEL, TEST_FILE
+
+        model, data, eps = MODEL, TEST_FILE, eps or [str(EPS)]
+    assert model and data and eps
+    request = parse_request(
+        eps=[radius for listed in eps for radius in listed.replace(",", " ").split()],
+        norm=norm,
+        bounds=[_parse_bound(bound) for bound in bounds],
+        seed=seed,
+        budget=budget,
+        batch_size=batch_size,
+    )
+    with joined_ranks() as ranks, plain_warnings(shown=ranks.rank == 0), progress(shown=ranks.rank == 0) as advance:
+        if demo and out is None and ranks.rank == 0:
+            out = Path(tempfile.mkdtemp(prefix="gradsight-demo-"))
+        folder = RunFolder(out, overwrite=overwrite, render=write_report) if out and ranks.rank == 0 else None
+        advance("Loading", 0, 0)
+        with seeded(seed):  # a factory that draws random numbers must build the same model on each rank and resume
+            loaded = loading.load_model(
+                model,
+                weights=weights,
+                normalize=loading.parse_normalize(*normalize) if normalize else None,
+                device=f"cuda:{ranks.local_rank}" if device == "cuda" and ranks.size > 1 else device,
+            )
+        examples = loading.load_data(
+            data, model=loaded, labels=labels, limit=limit, split=split, layout=layout, size=size
+        )
+        subject = Subject(
+            loaded.model,
+            examples.x,
+            examples.y,
+            model_name=model,
+            data_name="Fashion-MNIST" if demo else str(data),
+            classes=examples.classes or loaded.classes,
+            files=examples.files,
+            notes=examples.notes,
+        )
+        if ranks.rank:
+            return follow(subject, request, ranks)
+        try:
+            result = lead(subject, request, folder, advance, ranks)
+        except KeyboardInterrupt:
+            kept = "The same command resumes from the saved batches." if out else "With --out, an audit can resume."
+            typer.echo(f"Interrupted. {kept}", err=True)
+            raise typer.Exit(INTERRUPTED) from None
+    _conclude(result, out, per_class, fail_under)
+
+
+def _check_usage(
+    model: str | None, data: Path | None, eps: list[str] | None, demo: bool, fail_under: float | None
+) -> None:
+    if demo and model:
+        raise GradsightError("--demo brings its own model and data. Leave out either --demo or MODEL and DATA.")
+    if not demo and not (model and data):
+        raise GradsightError("Name a model and data: gradsight audit FILE.py:NAME DATA.npz --eps 8/255. Or try --demo.")
+    if not demo and not eps:
+        raise GradsightError("--eps is missing. Give the attacker's radius, such as --eps 8/255.")
+    if fail_under is not None and not 0 <= fail_under <= 1:
+        raise GradsightError(f"--fail-under is a fraction from 0 to 1, such as 0.4 for 40%, not {fail_under:g}.")
+
+
+def _parse_bound(text: str) -> Any:
+    from gradsight.loading import load_data
+    from gradsight.robustness.settings import parse_number
+
+    if text.lower() == "none":
+        return None
+    if text.lower().endswith(".npy"):
+        return load_data(text, labels="none", layout="stored").x[:]
+    return [parse_number(number, "Each of --bounds") for number in text.split(",")]
+
+
+def _conclude(result: "AuditResult", out: Path | None, per_class: bool, fail_under: float | None) -> None:
+    from gradsight.report.summary import print_summary
+    from gradsight.report.terminal import console, literal
+    from gradsight.robustness.formats import REPORT
+
+    print_summary(result, per_class=per_class)
+    if out:
+        console().print("", literal(f"Report: {out / REPORT}"), sep="\n", soft_wrap=True)
+    if fail_under is not None and result.robust_accuracy < fail_under:
+        typer.echo(f"Robust accuracy, at most {result.robust_accuracy:.4g}, is under {fail_under:g}.", err=True)
+        raise typer.Exit(BELOW_THRESHOLD)

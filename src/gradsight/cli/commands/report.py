@@ -1,0 +1,31 @@
+"""``gradsight report``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder written by `gradsight audit --out`.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the page here, not to DIR/report.html.")
+    ] = None,
+    per_class: Annotated[bool, typer.Option("--per-class", help="Also print each class's accuracies.")] = False,
+) -> None:
+    """Show a saved audit, and render its page again."""
+    from gradsight.errors import GradsightError
+    from gradsight.report.audit import write_report
+    from gradsight.report.summary import print_summary
+    from gradsight.report.terminal import console, literal
+    from gradsight.robustness import load_result
+    from gradsight.robustness.formats import REPORT
+
+    if out and not out.is_dir() and out.suffix.lower() not in (".html", ".htm"):
+        raise GradsightError(f"--out must be an existing folder or end in .html, not {out}.")
+    result = load_result(folder)
+    place = out or (folder if folder.is_dir() else folder.parent)
+    page = place / REPORT if place.is_dir() else place
+    write_report(result, page)
+    print_summary(result, per_class=per_class)
+    console().print("", literal(f"Report: {page}"), sep="\n", soft_wrap=True)

@@ -1,0 +1,77 @@
+"""The audit as a function."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from gradsight.attacks.threat import Norm
+from gradsight.errors import GradsightWarning
+from gradsight.robustness.job import Subject
+from gradsight.robustness.outcome import Budget
+from gradsight.robustness.ranks import Ranks
+from gradsight.robustness.result import AuditResult
+from gradsight.robustness.run import Progress, lead
+from gradsight.robustness.settings import parse_request
+
+# The modules for saved results are imported where they are used: they bring in pydantic, which most audits never need.
+
+
+def audit(
+    model: Callable[..., Any],
+    x: Any,
+    y: Any = None,
+    *,
+    eps: float | str | Iterable[float | str],
+    norm: Norm = "Linf",
+    bounds: tuple[Any, Any] | None = (0, 1),
+    seed: int = 0,
+    budget: Budget = "standard",
+    batch_size: int | None = None,
+    classes: Iterable[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> AuditResult:
+    """Locate what masks a classifier's gradient, repair it, attack, and verify on the untouched model.
+
+    The model is audited in eval mode and handed back as it was, even after an error.
+
+    Args:
+        model: A module or function from a batch to logits or probabilities, bare or inside a tuple, dict or object.
+        x: A tensor or array with one example per row, a Dataset or a DataLoader. uint8 is scaled to [0, 1].
+        y: Class indices or one-hot rows. If None, the dataset's labels, or else the model's own predictions.
+        eps: The attacker's radius, in the units of `x`. Several give a curve.
+        norm: "Linf" or "L2".
+        bounds: The least and greatest valid input: numbers, or arrays per channel or per feature. None for no limits.
+        seed: The same seed and batch size give the same result.
+        budget: "quick", "standard" or "thorough".
+        batch_size: Examples attacked at once. By default up to 256, and fewer if they are large.
+        classes: The names of the classes, for the report.
+        out: A folder for the result. Batches are saved there as they finish, and the same call resumes from them.
+        overwrite: Replace a finished audit in `out`, or an unfinished one that is not this one.
+        progress: Called with what is being done, the examples finished, and the examples in all.
+
+    Raises:
+        GradsightError: The model, the data or a setting cannot be used. The message names the cause.
+    """
+    request = parse_request(eps=eps, norm=norm, bounds=bounds, seed=seed, budget=budget, batch_size=batch_size)
+    folder = None
+    if out is not None:
+        from gradsight.robustness.folder import RunFolder
+
+        folder = RunFolder(Path(out).expanduser(), overwrite=overwrite)
+    names = None if classes is None else tuple(map(str, classes))
+    subject = Subject(model, x, y, getattr(model, "__name__", type(model).__name__), classes=names)
+    result = lead(subject, request, folder, progress or (lambda doing, done, total: None), Ranks())
+    for warning in result.warnings:
+        warnings.warn(warning, GradsightWarning, stacklevel=2)
+    return result
+
+
+def load_result(folder: str | os.PathLike[str]) -> AuditResult:
+    """The result that an audit saved in `folder`."""
+    from gradsight.robustness.folder import read_finished
+
+    return read_finished(Path(folder).expanduser())
