@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from scipy.sparse import csr_array
 from torch import nn
 from torch.nn.functional import one_hot
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
@@ -126,6 +127,10 @@ def test_table_of_features():
     result = audit(linear(), pd.DataFrame(X.flatten(1).numpy(), index=rows), pd.Series(Y.numpy(), index=rows))
     assert result.adversarial.shape == (24, 12)
     assert_exact(result)
+
+
+def test_sparse_features():
+    assert_exact(audit(linear(), csr_array(X.flatten(1).numpy()), Y))
 
 
 class OnePass(IterableDataset):

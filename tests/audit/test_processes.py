@@ -52,11 +52,11 @@ def finish(process):
     return process.returncode, output
 
 
-def test_sigkill_then_resume_under_torchrun(start, tmp_path):
+def test_sigkill_then_resume_under_torchrun_which_restarts_a_killed_rank(start, tmp_path):
     assert finish(start(DOOMED_RANK="0"))[0] == -signal.SIGKILL
-    code, output = finish(start(*TORCHRUN))
+    code, output = finish(start(*TORCHRUN, "--max-restarts", "1", DOOMED_RANK="1"))
     assert code == 0, output
-    assert output.count("Report: ") == 1 and "resumed after 5 examples" in output
+    assert "exitcode: -9" in output and output.count("Report: ") == 1 and "resumed after" in output, output
     assert_same(load_result(tmp_path / "run"), one_process())
 
 

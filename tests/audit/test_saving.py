@@ -136,6 +136,7 @@ def test_resume_refuses_another_audit(tmp_path):
         ("other data or labels", {"y": Y.flip(0)}),
         ("other weights", {"model": with_other_weights()}),
         ("other outputs", {"model": masked()}),
+        ("another gradient", {"model": Wrapped(before=torch.detach)}),
     ]
     for cause, change in changes:
         with pytest.raises(GradsightError, match=cause):

@@ -89,11 +89,17 @@ def assert_same(result, other):
 
 
 def mortal():
-    """The rank that DOOMED_RANK names sends itself SIGNAL as soon as a batch lies saved in OUT."""
+    """On its first attempt, the rank that DOOMED_RANK names sends itself SIGNAL once a new batch lies saved in OUT."""
+    setting = os.environ.get
+    doomed = setting("DOOMED_RANK") == setting("RANK", "0") and setting("TORCHELASTIC_RESTART_COUNT", "0") == "0"
+
+    def saved():
+        return len(list(Path(os.environ["OUT"]).glob("unfinished/batch-*"))) if doomed else 0
+
+    at_first = saved()
 
     def before(x):
-        doomed = os.environ.get("DOOMED_RANK") == os.environ.get("RANK", "0")
-        if doomed and any(Path(os.environ["OUT"]).glob("unfinished/batch-*")):
+        if saved() > at_first:
             signal.raise_signal(signal.Signals[os.environ["SIGNAL"]])
         return x
 

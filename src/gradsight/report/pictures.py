@@ -24,7 +24,7 @@ def input_picture(example: Tensor, low: Tensor, high: Tensor) -> str:
 
 
 def signed_picture(example: Tensor) -> str:
-    """Positive values in red and negative in blue, on white. The scale ignores a few outliers."""
+    """Positive values in orange and negative in blue, on white. The scale ignores a few outliers."""
     planes = _channels_first(example.double().nan_to_num(0, 0, 0))
     values = planes.gather(0, planes.abs().argmax(0, keepdim=True))[0]
     sizes = values.abs()[values != 0]

@@ -78,5 +78,5 @@ def plain_warnings(*, shown: bool = True) -> Iterator[None]:
             elif shown:
                 console(stderr=True).print(literal(f"Warning: {message}", "yellow"), soft_wrap=True)
 
-        warnings.showwarning = show  # type: ignore[assignment]
+        warnings.showwarning = show
         yield

@@ -28,11 +28,11 @@ class Custody(ExitStack):
         for module in parts:
             self._hold_tensors(module)
         modes = {module: module.training for module in parts if hasattr(module, "training")}
+        self.callback(_restore_modes, modes)
         if any(modes.values()):
-            self.was_training = True
-            self.callback(_restore_modes, modes)
             with suppress(NotImplementedError):  # an exported program has its mode built in
                 root.eval()
+                self.was_training = True
 
     def taking_modules_behind(self, model: object) -> AbstractContextManager[object]:
         """A plain function shows its modules only by calling them. Take each that is called inside the block."""
@@ -42,7 +42,7 @@ class Custody(ExitStack):
 
     def tensors(self) -> Iterator[Tensor]:
         for module in self.modules:
-            yield from (tensor for tensor in chain(module.parameters(), module.buffers()) if not is_lazy(tensor))
+            yield from (tensor for tensor in chain(module.parameters(), module.buffers()) if _has_values(tensor))
 
     def _is_new(self, thing: object) -> bool:
         new = id(thing) not in self._held
@@ -56,7 +56,7 @@ class Custody(ExitStack):
         )
         attributes = ((name, value) for name, value in vars(module).items() if isinstance(value, Tensor))
         for name, tensor in [*registered, *attributes]:
-            if is_lazy(tensor):
+            if not _has_values(tensor):
                 continue
             self.callback(_put_back, module, name, tensor)
             if tensor.is_inference():  # autograd refuses these, so an ordinary copy stands in
@@ -67,6 +67,10 @@ class Custody(ExitStack):
                 self.callback(_restore_tensor, tensor, tensor.data, values, tensor.requires_grad, tensor.grad)
                 tensor.requires_grad_(False)
                 tensor.grad = None
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return not (is_lazy(tensor) or tensor.is_meta)
 
 
 def _put_back(module: nn.Module, name: str, tensor: Tensor) -> None:

@@ -88,7 +88,7 @@ def read_result(folder: Path) -> AuditResult:
     tensors = read_tensors(folder / ADVERSARIAL) | read_tensors(folder / DETAILS)
     shown = {name.removeprefix(_EXHIBIT): part for name, part in tensors.items() if name.startswith(_EXHIBIT)}
     try:
-        rows = {name: tensors[name] for name in ("adversarial", *_PER_EXAMPLE)}
+        rows: dict[str, Any] = {name: tensors[name] for name in ("adversarial", *_PER_EXAMPLE)}
         result = AuditResult(**vars(summary), **rows, exhibit=Exhibit(**shown))
     except (KeyError, TypeError) as error:
         raise GradsightError(f"The safetensors files in {folder} are not an audit's: {error}.") from error

@@ -31,7 +31,7 @@ def _stack(rows: list[Tensor], what: str) -> Tensor:
 
 def _from_numpy(values: Any, what: str) -> Tensor:
     try:
-        array = np.asarray(values)
+        array = np.asarray(values.toarray() if hasattr(values, "toarray") else values)  # SciPy's sparse rows
     except ValueError as error:
         raise GradsightError(f"The rows of {what} differ in shape. Resize them to one shape.") from error
     if array.dtype.kind == "O" and all(isinstance(value, (int, float, np.number)) for value in array.flat):

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,13 +22,14 @@ from gradsight.robustness.sources import raw_bytes
 _EXAMPLES = 16
 _SCORES_PER_EXAMPLE = 16
 _TOLERANCE = 1e-4  # of the largest score: another machine may add in another order
+_SLOPE_TOLERANCE = 0.05  # rounding can put an activation on the other side of a kink
 
 
 @dataclass(frozen=True)
 class Identity:
     """A model is known by its weights and its answers: an edited comment is no change, but an edited constant is.
 
-    If its answers do not repeat, it is known by its `code` instead.
+    If its answers do not repeat, it is known by its `code` instead. `slope` is the size of its plain gradient.
     """
 
     gradsight: str
@@ -35,6 +37,7 @@ class Identity:
     data: str
     weights: str
     answers: tuple[float, ...]
+    slope: float
     code: str
 
     def differences(self, other: "Identity") -> list[str]:
@@ -52,6 +55,8 @@ class Identity:
             found.append("a model with other weights")
         elif not found and (self.code != other.code or not _agree(self.answers, other.answers)):
             found.append("a model that gives other outputs")
+        elif not found and not math.isclose(self.slope, other.slope, rel_tol=_SLOPE_TOLERANCE):
+            found.append("a model that gives another gradient")
         return found
 
 
@@ -59,17 +64,27 @@ def identify(classifier: Classifier, custody: Custody, x: Tensor, data: str, set
     weights = hashlib.sha256()
     for tensor in custody.tensors():
         weights.update(raw_bytes(tensor.dequantize() if tensor.is_quantized else tensor.to_dense()))
-    answers, code = _answers(classifier, x), ""
-    if not _agree(answers, _answers(classifier, x)):
-        answers, code = (), hashlib.sha256("\n".join(_code(classifier, custody)).encode()).hexdigest()
-    return Identity(__version__, settings, data, weights.hexdigest(), answers, code)
+    common, x = (__version__, settings, data, weights.hexdigest()), x[:_EXAMPLES]
+    answers = _answers(classifier, x)
+    if _agree(answers, _answers(classifier, x)):
+        return Identity(*common, answers, _slope(classifier, x), "")
+    return Identity(*common, (), 0.0, hashlib.sha256("\n".join(_code(classifier, custody)).encode()).hexdigest())
 
 
 def _answers(classifier: Classifier, x: Tensor) -> tuple[float, ...]:
-    x = x[:_EXAMPLES]
     with seeded(0):
         scores = classifier(x).detach()[:, :_SCORES_PER_EXAMPLE]
     return tuple(torch.nan_to_num(scores, posinf=0, neginf=0).flatten().tolist())
+
+
+def _slope(classifier: Classifier, x: Tensor) -> float:
+    x = x.clone().requires_grad_()
+    try:
+        with seeded(0):
+            (gradient,) = torch.autograd.grad(classifier(x)[:, 0].sum(), x)
+    except Exception:  # a masked model may fail in any way once its input needs a gradient
+        return 0.0
+    return float(gradient.double().nan_to_num(0, 0, 0).abs().sum())
 
 
 def _agree(ours: tuple[float, ...], theirs: tuple[float, ...]) -> bool:

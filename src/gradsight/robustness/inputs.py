@@ -34,8 +34,8 @@ class Inputs:
         self._source, self._request, self._remarks = source, request, remarks
         # Bounds that end at 255 say that the model takes pixel values as they are stored.
         self._scaled = first.dtype == torch.uint8 and not (self.high == 255).all()
-        if self._scaled:
-            remarks.notes.append("Scaled the uint8 inputs to [0, 1]; eps is in those units.")
+        if self._scaled and not ((self.low == 0).all() and (self.high == 1).all()):
+            remarks.notes.append("Scaled the uint8 inputs to [0, 1]; eps and the bounds are in those units.")
 
     def spans(self, stop: int | None = None) -> Iterator[tuple[int, int]]:
         stop = self.count if stop is None else min(stop, self.count)

@@ -35,7 +35,7 @@ def open_source(x: Any, y: Any, cleanup: ExitStack) -> Source:
     """Labels in `y` win over those that a dataset holds."""
     labels = None
     if _is_array(x):
-        rows, count = x, len(x)
+        rows, count = x, x.shape[0] if hasattr(x, "shape") else len(x)
     else:
         rows = _Spool(cleanup.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
         labels = _fill(rows, _batches_of(x), with_labels=y is None)
@@ -52,7 +52,9 @@ def open_source(x: Any, y: Any, cleanup: ExitStack) -> Source:
 def _is_array(x: Any) -> bool:
     if isinstance(x, (list, tuple)):
         return not x or not _is_record(x[0])
-    return not isinstance(x, data.Dataset) and hasattr(x, "__getitem__") and len(getattr(x, "shape", ())) > 0
+    if isinstance(x, data.Dataset) or not hasattr(x, "__getitem__") or len(getattr(x, "shape", ())) == 0:
+        return False
+    return not isinstance(x[0:1], Mapping)  # a Hugging Face dataset has a shape too
 
 
 def _is_record(item: Any) -> bool:
@@ -78,6 +80,7 @@ def _check_lengths(inputs: int, labels: int) -> None:
 
 
 def _batches_of(x: Any) -> Iterator[tuple[Tensor, Tensor | None]]:
+    items: Iterator[Any]
     if isinstance(x, data.DataLoader):
         items, batched = iter(_in_dataset_order(x)), True
     elif isinstance(x, data.IterableDataset):
