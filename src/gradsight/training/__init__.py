@@ -1,0 +1,25 @@
+"""Asynchronous training, its guard and its stress test."""
+
+from gradsight.training.checkpoint import is_run, load_trained
+from gradsight.training.coordinator import Event
+from gradsight.training.epochs import Progress
+from gradsight.training.logs import Epoch
+from gradsight.training.settings import Settings
+from gradsight.training.stressing.plan import Plan
+from gradsight.training.stressing.result import StressResult
+from gradsight.training.stressing.trials import stress
+from gradsight.training.trainer import TrainResult, train
+
+__all__ = [
+    "Epoch",
+    "Event",
+    "Plan",
+    "Progress",
+    "Settings",
+    "StressResult",
+    "TrainResult",
+    "is_run",
+    "load_trained",
+    "stress",
+    "train",
+]

@@ -1,0 +1,161 @@
+"""Hands out tickets and judges updates. It is the guard, and it knows nothing of processes or time."""
+
+import heapq
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from pydantic import BaseModel
+
+from gradsight.errors import GradsightError
+from gradsight.training.checks import NormCheck, SkewCheck
+from gradsight.training.delay import Compensation
+from gradsight.training.examples import Batches
+from gradsight.training.messages import Report, Ticket, Verdict
+from gradsight.training.settings import Settings
+
+INTERVENTIONS = ("stale-rate", "late", "clipped", "skewed")
+_EXPLOSION = 1e3
+_EXPLOSIONS_IN_A_ROW = 5
+
+
+class Event(BaseModel, frozen=True):
+    """An intervention of the guard, or something that happened to a worker."""
+
+    kind: str
+    ticket: int | None
+    detail: str
+
+
+class Position(BaseModel, frozen=True):
+    """The schedule's state when no ticket is outstanding: all that a resumed coordinator needs."""
+
+    tickets: int = 0
+    updates: int = 0
+    first_loss: float | None = None
+    norms: tuple[float, ...] = ()
+    usual_norm: float = 0.0
+
+
+@dataclass
+class Tally:
+    """The updates admitted since it was last replaced."""
+
+    losses: list[float] = field(default_factory=list)
+    staleness: list[int] = field(default_factory=list)
+    interventions: int = 0
+
+
+class Coordinator:
+    def __init__(
+        self, settings: Settings, batches: Batches, position: Position, on_event: Callable[[Event], None]
+    ) -> None:
+        self.settings, self.batches, self._on_event = settings, batches, on_event
+        self.next_ticket, self.updates, self._first_loss = position.tickets, position.updates, position.first_loss
+        self.gate: float = math.inf  # no ticket from this number on is issued yet
+        self.rate_at: Callable[[int], float] = lambda ticket: settings.rate(ticket // batches.per_epoch)
+        self.tally = Tally()
+        self.computing: set[int] = set()
+        self.landing: set[int] = set()
+        self._returned: list[int] = []
+        self._explosions = 0
+        self._norms = NormCheck(position.norms)
+        self._compensation = Compensation(settings, position.usual_norm)
+        labels = batches.examples.labels
+        self._skew = None if labels is None else SkewCheck(labels)
+
+    @property
+    def settled(self) -> bool:
+        """Every ticket before the gate has been dealt with."""
+        return self.next_ticket >= self.gate and not self.computing and not self.landing
+
+    def position(self) -> Position:
+        return Position(
+            tickets=self.next_ticket,
+            updates=self.updates,
+            first_loss=self._first_loss,
+            norms=tuple(self._norms.recent),
+            usual_norm=self._compensation.usual_norm,
+        )
+
+    def issue(self) -> Ticket | None:
+        """The next ticket, or None while the gate is shut or the window is full."""
+        number = self._next_number()
+        if number is None:
+            return None
+        self.computing.add(number)
+        rate = self.rate_at(self.next_ticket - 1)
+        return Ticket(number, self.updates, rate, self._compensation.lead(rate, in_flight=len(self.computing) - 1))
+
+    def _next_number(self) -> int | None:
+        while self._returned:
+            if (number := heapq.heappop(self._returned)) in self.computing:
+                return number
+        oldest = min(self.computing | self.landing, default=self.next_ticket)
+        if self.next_ticket >= self.gate:
+            return None
+        if self.settings.guard and self.next_ticket - oldest >= self.settings.ticket_window:
+            return None
+        self.next_ticket += 1
+        return self.next_ticket - 1
+
+    def reissue(self, number: int) -> None:
+        """Offer an outstanding ticket again. Under the guard, only the first answer to it counts."""
+        if number in self.landing:
+            self.landing.remove(number)
+            self.computing.add(number)
+        if number in self.computing and number not in self._returned:
+            heapq.heappush(self._returned, number)
+
+    def judge(self, report: Report, labels: np.ndarray | None) -> Verdict | None:
+        """How to apply an update, or None to drop it. After applying it, call ``landed``."""
+        ticket = report.ticket
+        staleness = self.updates - ticket.version
+        awaited = ticket.number in self.computing
+        self.computing.discard(ticket.number)
+        if self.settings.guard and not awaited:
+            self.log("late", ticket.number, f"Dropped: {staleness} updates stale, and another worker did its batch.")
+            return None
+        self._refuse_divergence(report)
+        rate, scale = ticket.rate, 1.0
+        if self.settings.guard:
+            if self._skew and labels is not None and (label := self._skew.skewed_label(labels)) is not None:
+                self.log("skewed", ticket.number, f"Dropped: label {label} is {np.mean(labels == label):.0%} of it.")
+                return None
+            rate = self.rate_at(self.next_ticket - 1)
+            if rate != ticket.rate:
+                self.log("stale-rate", ticket.number, f"Applied at the clock's rate {rate:g}, not {ticket.rate:g}.")
+            scale = self._norms.scale(report.norm)
+            if scale < 1:
+                self.log("clipped", ticket.number, f"Norm cut from {report.norm:.3g} to {report.norm * scale:.3g}.")
+        self.landing.add(ticket.number)
+        self.updates += 1
+        self.tally.losses.append(report.loss)
+        self.tally.staleness.append(staleness)
+        return Verdict(rate, scale, self._compensation.damping(rate, staleness, report.norm * scale), self.updates)
+
+    def landed(self, number: int) -> None:
+        self.landing.discard(number)
+
+    def log(self, kind: str, ticket: int | None, detail: str) -> None:
+        self.tally.interventions += kind in INTERVENTIONS
+        self._on_event(Event(kind=kind, ticket=ticket, detail=detail))
+
+    def _refuse_divergence(self, report: Report) -> None:
+        finite = math.isfinite(report.loss) and math.isfinite(report.norm)
+        if finite and self._first_loss is None:
+            self._first_loss = report.loss
+        exploded = report.loss > _EXPLOSION * max(abs(self._first_loss or 0), 1)
+        self._explosions = self._explosions + 1 if exploded else 0
+        if not finite or self._explosions >= _EXPLOSIONS_IN_A_ROW:
+            epoch, batch = divmod(report.ticket.number, self.batches.per_epoch)
+            raise Divergence(
+                f"Training diverged at batch {batch + 1} of epoch {epoch + 1}: the loss is {report.loss:.3g} and the "
+                f"gradient's norm is {report.norm:.3g}. Lower the learning rate (now {report.ticket.rate:g}), use "
+                "fewer workers, or look for NaN in the data."
+            )
+
+
+class Divergence(GradsightError):
+    """The loss or the weights have left the numbers that mean anything."""

@@ -1,0 +1,45 @@
+"""What passes between the coordinator and a worker for one update. All are small; tensors stay in shared memory."""
+
+from typing import NamedTuple
+
+
+class Ready:
+    """A worker has started."""
+
+
+class Ticket(NamedTuple):
+    """The right to make one update, from the batch that ``number`` stands for."""
+
+    number: int
+    version: int  # updates admitted when it was issued
+    rate: float  # the learning rate when it was issued
+    lead: float  # how far along the momentum the gradient is to be taken
+
+
+class Report(NamedTuple):
+    """A gradient is ready."""
+
+    ticket: Ticket
+    loss: float
+    norm: float
+
+
+class Verdict(NamedTuple):
+    """How to apply it."""
+
+    rate: float
+    scale: float  # the guard's, for every gradient
+    damping: float  # for delay, and only for dense gradients: a sparse row has seldom changed since it was read
+    step: int
+
+
+class Landed(NamedTuple):
+    """It is in the weights."""
+
+    number: int
+
+
+class Failure(NamedTuple):
+    """The user's model, loss or dataset raised."""
+
+    message: str

@@ -1,0 +1,49 @@
+"""Workers played by one process, in an order that the caller chooses, through the code that real workers run."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from gradsight.training.coordinator import Coordinator
+from gradsight.training.learner import Learner
+from gradsight.training.messages import Report, Ticket
+from gradsight.training.state import State, Update
+
+
+class Pending(NamedTuple):
+    """An update that has been computed and has not landed."""
+
+    ticket: Ticket
+    update: Update
+    labels: np.ndarray | None
+
+
+class Simulation:
+    def __init__(self, learner: Learner, state: State, coordinator: Coordinator) -> None:
+        self.learner, self.state, self.coordinator = learner, state, coordinator
+        learner.attach(state)
+
+    def compute(self, ticket: Ticket, indices: np.ndarray | None = None) -> Pending:
+        """The update at the present weights, from the ticket's own batch unless ``indices`` replace it."""
+        batches = self.learner.batches
+        indices = batches.indices(ticket.number) if indices is None else indices
+        update = self.learner.learn(ticket, self.state.read(ticket.lead), indices)
+        return Pending(ticket, update, None if batches.examples.labels is None else batches.examples.labels[indices])
+
+    def land(self, pending: Pending) -> None:
+        ticket, update, labels = pending
+        verdict = self.coordinator.judge(Report(ticket, update.loss, update.norm()), labels)
+        if verdict:
+            self.state.apply(update, verdict)
+            self.coordinator.landed(ticket.number)
+
+    def take_turns(self, workers: int, tickets: int) -> None:
+        """Honest workers of equal speed: each update is ``workers - 1`` stale."""
+        in_flight: deque[Pending] = deque()
+        while tickets or in_flight:
+            if tickets and len(in_flight) < workers and (ticket := self.coordinator.issue()):
+                in_flight.append(self.compute(ticket))
+                tickets -= 1
+            else:
+                self.land(in_flight.popleft())
