@@ -1,6 +1,7 @@
 """The set of inputs that an attacker may choose from."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,7 +20,7 @@ def per_example(values: Tensor, like: Tensor) -> Tensor:
 
 
 def lengths(batch: Tensor) -> Tensor:
-    return per_example(batch.reshape(len(batch), -1).norm(dim=1), batch)
+    return per_example(batch.flatten(1).norm(dim=1), batch)
 
 
 @dataclass(frozen=True)
@@ -45,18 +46,28 @@ class Threat:
         low, high = self.limits(x)
         return torch.maximum(x - self.eps, low), torch.minimum(x + self.eps, high)
 
-    def project(self, candidate: Tensor, x: Tensor) -> Tensor:
+    def projector(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """The map that takes a candidate for each input into the allowed set."""
         if self.norm == "Linf":
-            return candidate.clamp(*self.box(x))
-        # Clipping first spends none of the radius on values outside the bounds.
-        offset = candidate.clamp(*self.limits(x)) - x
-        return (x + offset * (self.eps / lengths(offset).clamp_min(1e-30)).clamp_max(1)).clamp(*self.limits(x))
+            least, greatest = self.box(x)
+            return lambda candidate: candidate.clamp(least, greatest)
+        low, high = self.limits(x)
+
+        def shrink(candidate: Tensor) -> Tensor:
+            # Clipping first spends none of the radius on values outside the bounds.
+            offset = candidate.clamp(low, high) - x
+            return (x + offset * (self.eps / lengths(offset).clamp_min(1e-30)).clamp_max(1)).clamp(low, high)
+
+        return shrink
+
+    def project(self, candidate: Tensor, x: Tensor) -> Tensor:
+        return self.projector(x)(candidate)
 
     def steepest(self, gradient: Tensor) -> Tensor:
         """The step of unit norm that follows `gradient` furthest."""
         if self.norm == "Linf":
             return gradient.sign()
-        peak = per_example(gradient.reshape(len(gradient), -1).abs().amax(dim=1), gradient)
+        peak = per_example(gradient.flatten(1).abs().amax(dim=1), gradient)
         scaled = gradient / peak.clamp_min(torch.finfo(gradient.dtype).tiny)  # squares of tiny gradients underflow
         return scaled / lengths(scaled).clamp_min(1e-12)
 

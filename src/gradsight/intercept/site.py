@@ -19,7 +19,13 @@ _TORCH = str(Path(torch.__file__).parent) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _TORCH_PLUMBING = tuple(
     _TORCH + part
-    for part in ("_", "overrides.py", f"utils{os.sep}_", f"autograd{os.sep}", os.path.join("nn", "modules", "module.py"))
+    for part in (
+        "_",
+        "overrides.py",
+        f"utils{os.sep}_",
+        f"autograd{os.sep}",
+        os.path.join("nn", "modules", "module.py"),
+    )
 )
 
 
