@@ -20,7 +20,7 @@ from gradsight.loading import limits
 from gradsight.loading.files import is_gzip, open_unpacked
 from gradsight.loading.lazy import CHUNK_BYTES, Array, array_in_file, array_in_stream
 from gradsight.loading.messages import reading, truncated
-from gradsight.loading.torch_file import check_safetensors, load_torch
+from gradsight.loading.torch_file import check_safetensors, is_legacy_torch, is_safetensors, load_torch
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _CHECKSUMMED_BYTES = 2**30
@@ -77,6 +77,15 @@ def _open_single(path: Path, offset: int, header: Header) -> Array:
             return array_in_file(path, offset, *header)
         file.seek(offset)
         return array_in_stream(path, file, *header)
+
+
+def named_arrays(path: Path, start: bytes) -> dict[str, Entry] | None:
+    """The arrays in a .npz, .pt or safetensors file. None for other formats."""
+    if is_safetensors(start):
+        return safetensors_arrays(path)
+    if start.startswith((b"PK\3\4", b"PK\5\6")):
+        return zipped_arrays(path)
+    return torch_arrays(path) if is_legacy_torch(start) else None
 
 
 def zipped_arrays(path: Path) -> dict[str, Entry]:

@@ -30,11 +30,13 @@ def load_object(spec: str) -> Any:
     is_file = where.lower().endswith(".py") or not all(part.isidentifier() for part in where.split("."))
     found: Any = _import_file(Path(where).expanduser()) if is_file else _import_module(where)
     for part in name.split("."):
-        if not hasattr(found, part):
-            raise GradsightError(
-                f"{where} has no {name!r}. It defines: {listing(_defined_in(found), 12) or 'nothing'}."
-            )
-        found = getattr(found, part)
+        if isinstance(found, dict) and part in found:
+            found = found[part]
+        elif hasattr(found, part):
+            found = getattr(found, part)
+        else:
+            defined = listing(_defined_in(found), 12) or "nothing"
+            raise GradsightError(f"{where} has no {name!r}. It defines: {defined}.")
     return found
 
 
@@ -62,8 +64,8 @@ def _place(error: BaseException) -> str:
 
 
 def _defined_in(holder: Any) -> list[str]:
-    public = {name: value for name, value in getattr(holder, "__dict__", {}).items() if not name.startswith("_")}
-    return [name for name, value in public.items() if callable(value)]
+    members = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+    return [name for name, value in members.items() if callable(value) and not str(name).startswith("_")]
 
 
 def _search_first(folder: Path) -> None:

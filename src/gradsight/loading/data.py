@@ -4,19 +4,18 @@ import math
 import os
 from pathlib import Path
 
-import numpy as np
-
 from gradsight.errors import GradsightError
 from gradsight.loading import arrays, cifar, images, naming, table
 from gradsight.loading.examples import Examples, Rows
 from gradsight.loading.files import first_bytes, is_gzip
+from gradsight.loading.label_files import labels_in, labels_of_images
 from gradsight.loading.labels import class_numbers
 from gradsight.loading.layout import LAYOUTS, arrange, outputs_on
 from gradsight.loading.loaded import LoadedModel
 from gradsight.loading.messages import listing, reading
 from gradsight.loading.stored import NO_LABELS, Stored
 from gradsight.loading.text import is_text, lines_of
-from gradsight.loading.torch_file import is_legacy_torch, is_safetensors
+from gradsight.loading.torch_file import is_safetensors
 
 _ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 
@@ -47,7 +46,7 @@ def load_data(
     if not path.exists():
         raise GradsightError(f"There is no file or folder {path}.")
     labels_file = Path(labels).expanduser() if labels not in (None, NO_LABELS) and _is_file(labels) else None
-    key = NO_LABELS if labels_file else labels and str(labels)
+    key = NO_LABELS if labels_file else None if labels is None else str(labels)
     known = model.classes if model else None
 
     with reading(path):
@@ -56,15 +55,16 @@ def load_data(
         if stored is None:
             _refuse_key(key, path)
             stored = images.read_images(inner, model.prepare if model else None, size, limit)
+            if stored.folders and inner != path and _is_split(inner):
+                stored.folders = images.classes_of_splits(filter(_is_split, inner.parent.iterdir()))
+                stored.empty_folders = tuple(name for name in stored.empty_folders if name not in stored.folders)
         elif size:
             raise GradsightError(f"--size applies to image files, and {path} holds arrays. Leave it out.")
     stored.notes += [f"Read {inner}."] if inner != path else []
     if labels_file and stored.folders:
         known = tuple(lines_of(labels_file))
     elif labels_file:
-        stored.labels = _read_labels(labels_file)
-        if stored.files and len(stored.files) == limit:
-            stored.labels = stored.labels[:limit]
+        stored.labels = labels_of_images(labels_file, stored.files) if stored.files else labels_in(labels_file)
     elif key == NO_LABELS:
         stored.labels = None
 
@@ -75,7 +75,8 @@ def load_data(
     x = arrange(stored, layout, model)
     y, classes = class_numbers(stored, path, known, lambda: outputs_on(model.model, x) if model else None)
     count = min(x.shape[0], limit or x.shape[0])
-    return Examples(Rows(x, count), None if y is None else y[:count], classes, tuple(stored.notes), stored.files)
+    files = stored.files and stored.files[:count]
+    return Examples(Rows(x, count), None if y is None else y[:count], classes, tuple(stored.notes), files)
 
 
 def _check_options(
@@ -102,12 +103,16 @@ def _refuse_key(key: str | None, path: Path) -> None:
         raise GradsightError(f"There is no file {key}, and {path} has no named arrays or columns for --labels.")
 
 
+def _is_split(path: Path) -> bool:
+    return path.is_dir() and naming.is_only_a_split(path.name)
+
+
 def _descend(folder: Path, split: str) -> Path:
     """Step into ``test/`` or ``train/``, and through a lone folder around the data, such as ``FashionMNIST/raw``."""
     children = [child for child in folder.iterdir() if not images.is_hidden(child.name)]
     folders = {child.name: child for child in children if child.is_dir()}
-    splits = [name for name in folders if naming.split_of(name) is not None]
-    if len(splits) == len(folders) > 0 and len(chosen := naming.in_split(splits, split)) == 1:
+    splits = [name for name in folders if _is_split(folders[name])]
+    if len(splits) >= min(2, len(folders)) and len(chosen := naming.in_split(splits, split)) == 1:
         inner = folders[chosen[0]]
         # A lone folder of images named "train" is more likely a class.
         return _descend(inner, split) if len(splits) > 1 or _is_data_folder(inner) else folder
@@ -155,7 +160,7 @@ def _read_file(path: Path, key: str | None, split: str) -> Stored | None:
         return _read_single(path, with_labels=key is None)
     if start[257:262] == b"ustar" or (is_gzip(path) and not is_text(start)):
         raise GradsightError(f"{path} is an archive. Unpack it, and name the folder or file inside.")
-    if entries := _named_arrays(path, start):
+    if entries := arrays.named_arrays(path, start):
         return naming.choose(entries, path, key, split)
     if cifar.is_pickle(start):
         return cifar.read_pickle(path, key, split)
@@ -173,14 +178,6 @@ def _is_whole_idx(path: Path, start: bytes) -> bool:
     return arrays.is_idx(start) and path.stat().st_size % cifar.RECORD != 0
 
 
-def _named_arrays(path: Path, start: bytes) -> dict[str, arrays.Entry] | None:
-    if is_safetensors(start):
-        return arrays.safetensors_arrays(path)
-    if start.startswith((b"PK\3\4", b"PK\5\6")):
-        return arrays.zipped_arrays(path)
-    return arrays.torch_arrays(path) if is_legacy_torch(start) else None
-
-
 def _read_single(path: Path, with_labels: bool) -> Stored:
     entry = arrays.single_array(path)
     if len(entry.shape) == 1 and naming.names_labels(path.name):
@@ -189,19 +186,6 @@ def _read_single(path: Path, with_labels: bool) -> Stored:
     if not entry.shape:
         raise GradsightError(f"{path} holds a single value. Save an array with one row for each example.")
     if with_labels and (sibling := naming.sibling_labels(path)):
-        stored.labels = _read_labels(sibling)
+        stored.labels = labels_in(sibling)
         stored.notes.append(f"Took the labels from {sibling.name}.")
     return stored
-
-
-def _read_labels(path: Path) -> np.ndarray:
-    start = first_bytes(path)
-    with reading(path):
-        single = arrays.is_npy(start) or arrays.is_idx(start)
-        entries = {"y": arrays.single_array(path)} if single else _named_arrays(path, start)
-        if entries is None and is_text(start):
-            return table.read_label_table(path)
-        names = [name for name in entries or () if len(entries or ()) == 1 or naming.names_labels(name)]
-        if entries is None or len(names) != 1 or not entries[names[0]].shape:
-            raise GradsightError(f"{path} should hold one array of labels, or one label a line.")
-        return naming.read_labels(entries[names[0]], path)

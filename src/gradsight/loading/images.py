@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice, zip_longest
@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from gradsight.errors import GradsightError
 from gradsight.loading import limits
+from gradsight.loading.code import running
 from gradsight.loading.messages import listing, reading
 from gradsight.loading.stored import Stored
 
@@ -50,6 +51,16 @@ def channels_first(image: Image.Image) -> np.ndarray:
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
+def prepared(prepare: Prepare, image: Image.Image) -> np.ndarray:
+    with running("The model's prepare_image"):
+        image = prepare(image)
+    if not isinstance(image, Image.Image) or image.mode not in ("L", "RGB", "RGBA"):
+        raise GradsightError(
+            f"The model's prepare_image must return a grey or RGB PIL image, not {type(image).__name__}."
+        )
+    return channels_first(image)
+
+
 class ImageFiles:
     dtype = np.dtype(np.uint8)
 
@@ -63,25 +74,29 @@ class ImageFiles:
             if (pixels := self._decode(row)).shape != self.shape[1:]:
                 raise GradsightError(
                     f"The model's processor makes {self.files[row]} {pixels.shape}, and the first image "
-                    f"{self.shape[1:]}. Crop the images to one shape."
+                    f"{self.shape[1:]}. Bring the images to one size and one mode."
                 )
             batch[place] = pixels
         return batch
 
     def _decode(self, row: int) -> np.ndarray:
         with _opened(self.files[row]) as image:
-            return channels_first(self.prepare(_eight_bit(ImageOps.exif_transpose(image), self.files[row])))
+            upright = _eight_bit(ImageOps.exif_transpose(image), self.files[row])
+        return prepared(self.prepare, upright.convert("RGB"))
 
 
 @contextmanager
 def _opened(file: str) -> Iterator[Image.Image]:
     Image.init()
-    with reading(file), warnings.catch_warnings():
+    # Given a name, Pillow maps the file, and then scrambles a rotated grey TIFF.
+    with reading(file), open(file, "rb") as content, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Pillow warns of large images, and of metadata that is not used here
         try:
-            image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+            image = Image.open(content, formats=[name for name in _FORMATS if name in Image.OPEN])
         except Image.DecompressionBombError as error:
             raise GradsightError(f"{file} is over the limit of {limits.MAX_IMAGE_PIXELS:,} pixels.") from error
+        except Image.UnidentifiedImageError as error:
+            raise GradsightError(f"{file} is truncated, or no image. Replace or remove it.") from error
         with image:
             limits.check(file, image.width * image.height, limits.MAX_IMAGE_PIXELS, "pixels", "Scale it down.")
             yield image
@@ -112,7 +127,7 @@ def read_images(path: Path, prepare: Prepare | None, size: tuple[int, int] | Non
     if not filled and not loose:
         held = f" It holds {listing((Path(name).name for name in strays), 4)}: name one file." if strays else ""
         raise GradsightError(f"{path} has no images, IDX files or CIFAR-10 batches.{held}")
-    labelled = _spread(filled or {"": loose}, limit)
+    labelled = _spread(filled, limit) if filled else [("", file) for file in loose]
     files = tuple(file for _, file in labelled)
     limits.check_shape(path, (len(files),))
     notes = []
@@ -131,6 +146,12 @@ def read_images(path: Path, prepare: Prepare | None, size: tuple[int, int] | Non
         folders=tuple(filled),
         empty_folders=tuple(name for name in by_class if filled and name not in filled),
     )
+
+
+def classes_of_splits(splits: Iterable[Path]) -> tuple[str, ...]:
+    """The class folders of all splits, so that a class has one number even if a split lacks some."""
+    folders = (child for split in splits for child in split.iterdir() if child.is_dir() and not is_hidden(child.name))
+    return tuple(sorted({folder.name for folder in folders if any(is_image(f.name) for f in folder.rglob("*"))}))
 
 
 def _images_under(folder: Path, strays: list[str]) -> list[str]:

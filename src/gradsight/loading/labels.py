@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from gradsight.errors import GradsightError
 from gradsight.loading.messages import listing
 from gradsight.loading.stored import Stored
+from gradsight.loading.text import MISSING, is_number
 
 
 def class_numbers(
@@ -34,7 +36,7 @@ def class_numbers(
         raise GradsightError(f"The labels in {path} are of type {labels.dtype}. Save class numbers or names.")
     if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         labels = labels.argmax(1)
-    whole = labels.dtype.kind != "f" or bool(((np.abs(labels) < 2.0**15 * 2.0**15) & (labels == np.rint(labels))).all())
+    whole = labels.dtype.kind != "f" or bool(((np.abs(labels) < np.float64(2**53)) & (labels == np.rint(labels))).all())
     return torch.from_numpy(labels.astype(np.int64 if whole else np.float64)), classes
 
 
@@ -46,8 +48,20 @@ def as_number(text: str) -> int | None:
     return int(value) if value.is_integer() and abs(value) < 2**53 else None
 
 
+def odd_label(counts: Counter[str]) -> str | None:
+    """A label that is missing, a fraction, or a word among numbers."""
+    numbered = sum(count for text, count in counts.items() if as_number(text) is not None) > counts.total() / 2
+    for text in counts:
+        fraction = is_number(text) and text.lower() not in ("true", "false")
+        if text.lower() in MISSING or (as_number(text) is None and (numbered or fraction)):
+            return text
+    return None
+
+
 def _plain(name: str) -> str:
-    return " ".join(re.sub(r"[_\-/]", " ", name).casefold().split())
+    """The name without what differs between two people's typing, or two systems' file names."""
+    spaced = re.sub(r"(?<=\w)[_\-/](?=\w)", " ", unicodedata.normalize("NFKC", name))
+    return " ".join(spaced.casefold().split()).rstrip(".")
 
 
 def _number_names(
@@ -66,6 +80,8 @@ def _number_names(
     wordnet = all(re.fullmatch(r"n\d{8}", name) for name in names)  # ImageNet's folders, in the order of its labels
     if known and not (wordnet and len(names) == len(known) and not set(names) & set(known)):
         return _match(names, known, path), known
+    if not stored.folders and (odd := odd_label(Counter(texts))) is not None:
+        raise GradsightError(f"Example {texts.index(odd) + 1} of {path} has the label {odd[:40]!r}, which is no class.")
     if stored.folders and len(numbers) > len(names) / 2:
         raise GradsightError(
             f"The folders in {path} are class numbers, except {listing(n for n in names if n not in numbers)}. "
@@ -77,9 +93,13 @@ def _number_names(
         names += stored.empty_folders
     elif stored.empty_folders:
         stored.notes.append(f"Folders with no images count as no class: {listing(stored.empty_folders)}.")
-    commonest = {name.strip().casefold(): name.strip() for name in reversed(names)}
-    spelling = {name: name if stored.folders else commonest[name.strip().casefold()] for name in names}
-    order = {name: number for number, name in enumerate(sorted(set(spelling.values())))}
+    spelling = {name: name for name in names} if stored.folders else _commonest_spellings(names)
+    # Plain sorting is what torchvision and scikit-learn do. Where capitals vary, they must not decide the order.
+    capitals_vary = any(
+        name.strip()[:1].isupper() != kept[:1].isupper() for name, kept in spelling.items() if name != kept
+    )
+    ordered = sorted(set(spelling.values()), key=_plain if capitals_vary else None)
+    order = {name: number for number, name in enumerate(ordered)}
     stored.notes.append(f"Numbered the classes in sorted order: {listing(f'{i} {n}' for n, i in order.items())}.")
     if outputs not in (None, len(order)):
         stored.notes.append(
@@ -87,6 +107,11 @@ def _number_names(
             "Use the model's class numbers as names, or give the model a `classes` list."
         )
     return {name: order[spelling[name]] for name in names}, known or tuple(order)
+
+
+def _commonest_spellings(by_frequency: list[str]) -> dict[str, str]:
+    commonest = {_plain(name): unicodedata.normalize("NFKC", name).strip() for name in reversed(by_frequency)}
+    return {name: commonest[_plain(name)] for name in by_frequency}
 
 
 def _match(names: Sequence[str], known: tuple[str, ...], path: Path) -> dict[str, int]:

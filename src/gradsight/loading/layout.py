@@ -14,7 +14,7 @@ from torch import nn
 
 from gradsight.errors import GradsightError
 from gradsight.loading.examples import Rows
-from gradsight.loading.images import Prepare, channels_first
+from gradsight.loading.images import Prepare, channels_first, prepared
 from gradsight.loading.lazy import Array, Changed, chunks
 from gradsight.loading.loaded import LoadedModel
 from gradsight.loading.stored import Stored
@@ -108,7 +108,7 @@ def _prepared(readings: list[Reading], prepare: Prepare) -> Reading:
     x, note = next(((x, note) for x, note in readings if len(x.shape) == 4 and x.shape[1] in _CHANNELS), readings[0])
     if len(x.shape) != 4 or x.shape[1] not in _CHANNELS:
         raise GradsightError(f"The model takes images, and each example has shape {x.shape[1:]}.")
-    wanted = channels_first(prepare(Image.new("RGB", (x.shape[3], x.shape[2])))).shape
+    wanted = prepared(prepare, Image.new("RGB", (x.shape[3], x.shape[2]))).shape
     if x.shape[1:] == wanted:
         return x, note
     resized = f"{note} Resized and cropped the images to {wanted[1]} x {wanted[2]}, as the model's processor does."
@@ -121,7 +121,7 @@ def _prepare_each(prepare: Prepare, batch: np.ndarray) -> np.ndarray:
             raise GradsightError("To be resized for the model, images must be uint8, or floats in [0, 1] with no NaN.")
         batch = np.rint(batch * 255.0).astype(np.uint8)
     images = (Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0)) for planes in batch)
-    return np.stack([channels_first(prepare(image)) for image in images])
+    return np.stack([prepared(prepare, image.convert("RGB")) for image in images])
 
 
 def _reshaped(x: Array, shape: tuple[int, ...]) -> Array:

@@ -41,7 +41,7 @@ def load_model(
             if not isinstance(model, nn.Module):
                 raise GradsightError(f"{spec} is a plain function, so it cannot take weights. Name an nn.Module.")
             load_weights(model, weights)
-        loaded = LoadedModel(model, _class_names(model))
+        loaded = LoadedModel(model, _class_names(model), getattr(model, "prepare_image", None))
     if normalize:
         loaded = replace(loaded, model=Normalized(loaded.model, *normalize))
     if isinstance(loaded.model, nn.Module):

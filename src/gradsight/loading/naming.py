@@ -33,6 +33,11 @@ def split_of(name: str) -> int | None:
     return next((rank for rank, marks in enumerate((_TEST, _VALIDATION, _TRAIN)) if words(name) & marks), None)
 
 
+def is_only_a_split(name: str) -> bool:
+    """True for ``train`` and ``test_set``, and false for the classes ``bullet train`` and ``test tube``."""
+    return split_of(name) is not None and len(words(name) - _INPUTS - {"set", "split"}) == 1
+
+
 def in_split(names: Collection[str], split: str) -> list[str]:
     """The names marked as `split`, or failing that the nearest thing."""
     for rank in (0, 1, None, 2) if split == "test" else (2, None, 1, 0):

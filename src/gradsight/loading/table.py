@@ -12,18 +12,17 @@ import numpy as np
 
 from gradsight.errors import GradsightError
 from gradsight.loading import limits
-from gradsight.loading.labels import as_number
+from gradsight.loading.labels import as_number, odd_label
 from gradsight.loading.lazy import Spool
 from gradsight.loading.messages import listing
 from gradsight.loading.stored import NO_LABELS, Stored
-from gradsight.loading.text import decimal_mark, is_number, lines_of, parse_number, read_lines
+from gradsight.loading.text import MISSING, decimal_mark, is_number, parse_number, read_lines
 
 Row = tuple[int, list[str]]
 
-_LABEL_NAMES = ("label", "labels", "class", "target", "targets", "category", "y")
+LABEL_NAMES = ("label", "labels", "class", "target", "targets", "category", "y")
 _ROW_NAMES = re.compile(r"(unnamed: \d+|id|index|idx|(row|image|img|sample)[ _]?id|file|file[ _]?name|path)?")
-_MISSING = {"", "na", "n/a", "nan", "null", "?", "-", "#n/a", "<na>"}
-_TOTALS = re.compile(r"(grand )?totals?:?|sum:?|mean|average", re.IGNORECASE)
+_TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _SAMPLE_ROWS = 60
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -34,13 +33,17 @@ def _rows(path: Path, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
+            if any(cells := [cell.strip() for cell in cells]):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise GradsightError(f"{path}, line {reader.line_num}: {error}. Is a quotation mark left open?") from error
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    end = len(cells)
+    while not cells[end - 1]:
+        end -= 1
+    return cells[:end]
 
 
 def _numeric_share(cells: list[str]) -> float:
@@ -51,7 +54,7 @@ def _numeric_share(cells: list[str]) -> float:
 def _delimiter(path: Path) -> str:
     def fitness(delimiter: str) -> float:
         try:
-            rows = [cells for _, cells in islice(_rows(path, delimiter), _SAMPLE_ROWS) if len(cells) > 1]
+            rows = [cells for _, cells in islice(_rows(path, delimiter), _SAMPLE_ROWS) if _filled(cells) > 1]
         except GradsightError:  # under a wrong delimiter, a long line is one huge cell
             return -1
         return sum(0.1 + _numeric_share(cells) for cells in rows)
@@ -63,14 +66,14 @@ def _filled(cells: list[str]) -> int:
     return sum(map(bool, cells))
 
 
-class _Table:
+class Table:
     """Where a file's header and rows are, and what its columns hold."""
 
     def __init__(self, path: Path, labels: str | None) -> None:
         self.path, self.delimiter = path, _delimiter(path)
         self.notes: list[str] = []
-        sample = list(islice(_rows(path, self.delimiter), _SAMPLE_ROWS))
-        names = {*_LABEL_NAMES, labels.lower()} if labels and not labels.isdigit() else set(_LABEL_NAMES)
+        sample = [(line, _trimmed(cells)) for line, cells in islice(_rows(path, self.delimiter), _SAMPLE_ROWS)]
+        names = {*LABEL_NAMES, labels.lower()} if labels and not labels.isdigit() else set(LABEL_NAMES)
         widths = Counter(_filled(cells) for _, cells in sample if _numeric_share(cells) > 0 and _filled(cells) > 1)
         usual = max(widths or [1], key=lambda width: (widths[width], width))
         self.header: list[str] = []
@@ -94,6 +97,7 @@ class _Table:
         self.margin = {
             c for c in range(self.width) if not any(cells[c : c + 1] > [""] for cells in [self.header, *body])
         }
+        self.remarks = {c for c in range(len(self.header)) if _are_words(c, body)}
         if titles := sum(line < self.start for line, _ in sample) - bool(self.header):
             self.notes.append(f"Skipped {titles} title row{'s' * (titles > 1)}.")
 
@@ -103,8 +107,8 @@ class _Table:
     def body(self, notes: list[str] | None = None) -> Iterator[Row]:
         """The rows of data. Text may follow the last of them, but not stand between two."""
         footer = None
-        for line, cells in _rows(self.path, self.delimiter):
-            if line < self.start or cells == self.header:
+        for line, raw in _rows(self.path, self.delimiter):
+            if line < self.start or (cells := _trimmed(raw)) == self.header:
                 continue
             first = next(cell for cell in cells if cell)
             if _is_comment(first, cells[1:], self.width - len(self.margin)):
@@ -115,6 +119,7 @@ class _Table:
                 continue
             if footer:
                 raise self.error(footer[0], f"{footer[1]!r} stands between rows of data. Remove that line.")
+            cells = raw[: max(len(cells), self.width)]
             if len(cells) != self.width:
                 hint = "Are there decimal commas without quotes?" if len(cells) > self.width else "Is it truncated?"
                 raise self.error(line, f"the row has {len(cells)} values, and the table {self.width} columns. {hint}")
@@ -129,8 +134,8 @@ class _Table:
         headings = [_plain(cell) for cell in self.header]
         used = [column for column in range(self.width) if column not in self.margin]
         if labels == NO_LABELS:
-            return next((headings.index(name) for name in _LABEL_NAMES[:-1] if name in headings), None)
-        wanted = [_plain(labels)] if labels else [name for name in _LABEL_NAMES[:-1] if name in headings]
+            return next((headings.index(name) for name in LABEL_NAMES[:-1] if name in headings), None)
+        wanted = [_plain(labels)] if labels else [name for name in LABEL_NAMES[:-1] if name in headings]
         wanted = wanted or (["y"] if "x" not in headings else [])
         if len(found := [column for column, name in enumerate(headings) if name in wanted]) == 1:
             return found[0]
@@ -163,6 +168,11 @@ def _plain(heading: str) -> str:
     return heading.lstrip("# ").lower()  # np.savetxt writes its header as a comment
 
 
+def _are_words(column: int, rows: list[list[str]]) -> bool:
+    cells = {row[column] for row in rows if column < len(row) and row[column].lower() not in MISSING}
+    return bool(cells) and not any(is_number(cell) or re.match(r"\W*\d", cell) for cell in cells)
+
+
 def _is_comment(first: str, rest: list[str], width: int) -> bool:
     return first.startswith("#") and _filled(rest) + 1 < width
 
@@ -174,13 +184,13 @@ def _counts_up(cells: list[str]) -> bool:
 
 
 def read_table(path: Path, labels: str | None) -> Stored:
-    table = _Table(path, labels)
+    table = Table(path, labels)
     if next(table.body(), None) is None:
         raise GradsightError(f"{path} has no rows of numbers.")
     label = table.label_column(labels)
     ignored = [c for c, name in enumerate(table.header) if _ROW_NAMES.fullmatch(_plain(name)) and (name or c == 0)]
-    if ignored := [column for column in ignored if column != label and column not in table.margin]:
-        table.notes.append(f"Left out {listing(map(table.name, ignored))}, which names the rows.")
+    if ignored := sorted({*ignored, *table.remarks} - table.margin - {label}):
+        table.notes.append(f"Left out as text or row names: {listing(map(table.name, ignored))}.")
     columns = sorted(set(range(table.width)) - table.margin - {label, *ignored})
     decimal = decimal_mark(((line, [row[c] for c in columns]) for line, row in table.body()), table.delimiter, path)
 
@@ -195,13 +205,13 @@ def read_table(path: Path, labels: str | None) -> Stored:
         if label is not None:
             texts.append(sys.intern(cells[label]))
             first_line.setdefault(cells[label], line)
-    if labels != NO_LABELS:
-        _check_labels(table, first_line, Counter(texts))
+    if labels != NO_LABELS and (odd := odd_label(Counter(texts))) is not None:
+        raise table.error(first_line[odd], f"the label {odd[:40]!r} is no class. Correct it, or see --labels.")
     x = spool.array((count, len(columns)), np.dtype(np.float32))
     return Stored(x, np.array(texts) if texts else None, notes=table.notes, untyped=True)
 
 
-def _numbers(table: _Table, line: int, cells: list[str], columns: list[int], decimal: str) -> np.ndarray:
+def _numbers(table: Table, line: int, cells: list[str], columns: list[int], decimal: str) -> np.ndarray:
     chosen = [cells[column] for column in columns]
     if decimal == "." and "_" not in "".join(chosen):
         try:
@@ -211,31 +221,10 @@ def _numbers(table: _Table, line: int, cells: list[str], columns: list[int], dec
             pass  # the careful way below reads the odd spelling, or names the cell
     numbers = [parse_number(cell, decimal) for cell in chosen]
     for column, cell, number in zip(columns, chosen, numbers, strict=True):
-        if cell.lower() in _MISSING:
+        if cell.lower() in MISSING:
             raise table.error(line, f"{table.name(column)} has no value ({cell!r}). Fill it, or remove the row.")
         if number is None and is_number(cell):
             raise table.error(line, f"{table.name(column)} has {cell!r}, but other cells use {decimal!r} for decimals.")
         if number is None or abs(number) > _LARGEST:
             raise table.error(line, f"{table.name(column)} has {cell[:40]!r}. Every input must be a finite number.")
     return np.array(numbers, np.float32)
-
-
-def _check_labels(table: _Table, first_line: dict[str, int], counts: Counter[str]) -> None:
-    numbered = sum(count for text, count in counts.items() if as_number(text) is not None) > counts.total() / 2
-    for text, line in first_line.items():
-        if text.lower() in _MISSING:
-            raise table.error(line, f"the label is missing ({text!r}). Fill it, or remove the row.")
-        fraction = is_number(text) and text.lower() not in ("true", "false")
-        if as_number(text) is None and (numbered or fraction):
-            raise table.error(line, f"the label {text[:40]!r} is not a class number. Is this the label column?")
-
-
-def read_label_table(path: Path) -> np.ndarray:
-    """One label a line, or a table with a label column."""
-    lines = lines_of(path)
-    if lines and re.search(r"[,;\t]", lines[0]):
-        table = _Table(path, None)
-        if (column := table.label_column(None)) is not None:
-            return np.array([cells[column] for _, cells in table.body()])
-    texts = [line.strip('"') for line in lines]
-    return np.array(texts[1:] if texts and _plain(texts[0]) in _LABEL_NAMES else texts, str)

@@ -4,6 +4,7 @@ import codecs
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from gradsight.loading import limits
 from gradsight.loading.files import first_bytes, open_unpacked
 from gradsight.loading.messages import reading
 
-_SPACES = re.compile(r"(?<=\d)[ \u00a0\u202f\u2009'\u2019](?=\d{3}(?!\d))")
+MISSING = {"", "na", "n/a", "nan", "null", "?", "-", "#n/a", "<na>"}
+_SPACES = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
 _TRUTH = {"true": 1.0, "false": 0.0}
@@ -57,7 +59,7 @@ def lines_of(path: Path) -> list[str]:
 
 
 def _bare(cell: str) -> str:
-    return _SPACES.sub("", cell.strip().replace("\u2212", "-"))
+    return _SPACES.sub("", unicodedata.normalize("NFKC", cell).strip().replace("\u2212", "-"))
 
 
 def parse_number(cell: str, decimal: str) -> float | None:
@@ -89,5 +91,5 @@ def decimal_mark(rows: Iterable[tuple[int, list[str]]], delimiter: str, path: Pa
             if point != comma and ("," in cell or delimiter == ";"):
                 doubt = doubt or f"line {line}: {cell!r} could be {point:g} or {comma:g}"
     if doubt:
-        raise GradsightError(f"{path}, {doubt}. Save the file with commas between cells and decimal points.")
+        raise GradsightError(f"{path}, {doubt}. Save it with commas between cells, decimal points, and no grouping.")
     return "."
