@@ -1,5 +1,7 @@
 """Derivatives found without gradsight: plain nested autograd, and central differences."""
 
+from itertools import pairwise
+
 import torch
 
 
@@ -10,7 +12,7 @@ def points(batch=5, n=3, seed=0, dtype=torch.float64):
 def mlp(*widths, activation=torch.nn.Tanh, dtype=torch.float64):
     torch.manual_seed(0)
     layers = []
-    for before, after in zip(widths, widths[1:], strict=False):
+    for before, after in pairwise(widths):
         layers += [torch.nn.Linear(before, after), activation()]
     return torch.nn.Sequential(*layers[:-1]).to(dtype)
 

@@ -75,7 +75,22 @@ def test_each_rule_in_the_table_against_finite_differences(op, fallbacks):
 
 @pytest.mark.parametrize(
     "name",
-    "GELU SiLU Mish Softplus ELU SELU CELU LeakyReLU ReLU6 Hardtanh Hardswish Softsign Tanhshrink LogSigmoid".split(),
+    [
+        "GELU",
+        "SiLU",
+        "Mish",
+        "Softplus",
+        "ELU",
+        "SELU",
+        "CELU",
+        "LeakyReLU",
+        "ReLU6",
+        "Hardtanh",
+        "Hardswish",
+        "Softsign",
+        "Tanhshrink",
+        "LogSigmoid",
+    ],
 )
 def test_activation_modules(name, kernel, fallbacks):
     model = mlp(3, 6, 6, 2, activation=getattr(nn, name))
@@ -162,3 +177,31 @@ def test_an_infinite_slope_spoils_no_other_coordinate():
     x = torch.tensor([[0.0, 2.0], [4.0, 1.0]])
     found = operators.laplacian(lambda z: z[:, :1].sqrt() + z[:, 1:] ** 3, x, coords=[1])
     assert found.tolist() == [[12], [6]]
+
+
+def test_a_model_may_ask_for_a_gradient_on_its_input():
+    def model(x):
+        x.requires_grad = True
+        return torch.autograd.grad(x.requires_grad_().pow(4).sum(), x, create_graph=True)[0]
+
+    assert_close(operators.laplacian(model, points()), 24 * points())
+
+
+def test_autocast_gives_what_the_loop_gives():
+    model, x = mlp(3, 6, 6, 1, dtype=torch.float32), points().float()
+    with torch.autocast("cpu"):
+        assert_close(operators.laplacian(model, x), trace(looped(model, x)[2]))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: torch.cdist(x, points(4, seed=3)).neg().exp(),
+        lambda x: F.hardsigmoid(9 * x - 3) ** 2,
+        lambda x: x**3 * (x // 0.25),
+    ],
+)
+def test_operations_whose_derivatives_pytorch_lacks(model, fallbacks):
+    expected = differenced_laplacian(model, points(), 1e-4)
+    assert_close(operators.laplacian(model, points()), expected, rtol=1e-5, atol=1e-5)
+    assert fallbacks() == []

@@ -164,6 +164,13 @@ def test_a_function_with_no_second_derivative_is_refused(name, dtype):
     assert_close(found, looped(lambda x: last((3 * first(x)).sin()), x)[1])
 
 
+@pytest.mark.parametrize("scale", [1e-4, 1e-2, 10])
+def test_a_lost_term_is_never_silent_in_float32(scale):
+    first, last = mlp(3, 8, dtype=torch.float32), mlp(8, 8, 1, dtype=torch.float32)
+    with warnings.catch_warnings(action="error"), pytest.raises((GradsightError, GradsightWarning), match="Sine"):
+        operators.laplacian(lambda x: last(FIRST_ORDER_ONLY["half kept"](first(x))), scale * points().float())
+
+
 @pytest.mark.filterwarnings("error::gradsight.GradsightWarning")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU, lambda: nn.Dropout(0.2)])
@@ -175,12 +182,14 @@ def test_a_sound_function_is_never_refused(activation, dtype):
         assert operators.laplacian(lambda z, w=frequency: last(Cube.apply((w * first(z)).sin())), x).any()
 
 
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
 @pytest.mark.parametrize(
     "model",
     [
         lambda x: torch.from_numpy(np.sin(x.detach().numpy())),
         lambda x: x * x.detach(),
         lambda x: x * x.data,
+        lambda x: x * torch.as_tensor([list(row) for row in x], dtype=x.dtype),
         lambda x: x + torch.no_grad()(torch.sin)(x),
         lambda x: x * torch.tensor(x.tolist()),
         sine_with(lambda ctx, d: 2 * d * ctx.saved_tensors[0].cos()),
@@ -189,7 +198,7 @@ def test_a_sound_function_is_never_refused(activation, dtype):
 def test_a_derivative_that_misses_part_of_the_model_warns_at_the_callers_line(model):
     with pytest.warns(GradsightWarning, match="disagrees") as caught:
         found = operators.laplacian(model, points())
-    assert caught[0].filename == __file__
+    assert caught.pop(GradsightWarning).filename == __file__
     assert_close(found, trace(looped(model, points())[2]))
 
 

@@ -139,6 +139,7 @@ CARRIED = {
     "ends in activation": lambda s, x: torch.tanh(s.b(torch.tanh(s.a(x)))),
     "ends in relu": lambda s, x: torch.relu(s.b(torch.tanh(s.a(x)))),
     "two matrices": between(lambda h: h),
+    "mixed shapes": lambda s, x: x[:, :1] * x + x[:, 1:2].sin() * x[:, 2:] + (x[:, :1] + 1) / (x + 1),
     "linear": lambda s, x: s.a(x),
     "identity": lambda s, x: x,
     "fourier": fourier,
@@ -178,6 +179,8 @@ NESTED = {
     "masked": masked,
     "stream function": stream_function,
     "scripted": scripted,
+    "row by row": lambda s, x: torch.stack([s.a(row).tanh().sum() for row in x]),
+    "torch.func inside": lambda s, x: torch.vmap(torch.func.grad(lambda z: s.a(z).tanh().sum()))(x),
     "attention": attention,
     "global maximum that cancels": between(lambda h: (h - h.max()).exp() / (h - h.max()).exp().sum(1, keepdim=True)),
 }

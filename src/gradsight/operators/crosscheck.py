@@ -5,9 +5,11 @@ loses terms of every higher derivative. Models that do neither cost nothing here
 points and compared with central differences.
 """
 
+import os
 import re
 import sys
 import warnings
+from enum import Enum, auto
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +18,17 @@ from torch import Tensor
 
 from gradsight.errors import GradsightError, GradsightWarning
 from gradsight.intercept import tensors_in
-from gradsight.operators.graph import pull, survey
+from gradsight.operators.graph import CustomFunction, pull, survey
 from gradsight.operators.run import Run, evaluate
 
 _FUSED_NORM = re.compile(r"(Native|Cudnn|Miopen)(Layer|Group|Batch)NormBackward(Backward)?")
-_OWN_FILES = str(Path(__file__).parent)
+_NOT_THE_CALLER = (str(Path(__file__).parent) + os.sep, str(Path(torch.__file__).parent) + os.sep)
+
+
+class _Verdict(Enum):
+    SOUND = auto()
+    UNCLEAR = auto()
+    WRONG = auto()
 
 
 def scattered(like: Tensor, *seed: int) -> Tensor:
@@ -31,7 +39,7 @@ def scattered(like: Tensor, *seed: int) -> Tensor:
 
 def _warn(message: str) -> None:
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith((_OWN_FILES, str(Path(torch.__file__).parent))):
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_CALLER):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, GradsightWarning, stacklevel=level)
 
@@ -43,10 +51,10 @@ def crosscheck(run: Run, order: int) -> None:
     if not (functions or _is_cut(run)):
         return
     needs_second = bool(functions) and (order > 1 or run.keep_graph)
-    once = [cls for cls in functions if _is_once_differentiable(cls)]
+    once = [function for function in functions if function.is_once_differentiable]
     if once and needs_second:
         return _report_backward(once, order, "is marked once_differentiable")
-    first, second = _Differences(run, seed=0).agree(second=needs_second)
+    first, second = _Differences(run, attempt=0).compare(second=needs_second)
     if not first:
         cause = f"the backward pass of {_names(functions)}, or " if functions else ""
         _warn(
@@ -54,15 +62,30 @@ def crosscheck(run: Run, order: int) -> None:
             f"cause is {cause}a value that leaves the graph (detach, no_grad, item, NumPy). The result follows "
             "autograd: ignore this if it is meant, as in a straight-through estimator, or run gradsight.diagnose."
         )
-    elif not second and not _Differences(run, seed=1).agree(second=True)[1]:  # a refusal needs two witnesses
-        _report_backward(functions, order, "loses terms when it is differentiated (finite differences disagree)")
+    elif second is not _Verdict.SOUND:
+        _look_again(run, order, [second])
 
 
-def _names(functions: list[type]) -> str:
-    return " or ".join(cls.__name__ for cls in functions)
+def _look_again(run: Run, order: int, verdicts: list[_Verdict]) -> None:
+    """Rounding can mislead one comparison, and a false refusal would end a training run. So it takes two."""
+    functions = run.graph.custom_functions()
+    for attempt in (1, 2, 3):
+        verdicts.append(_Differences(run, attempt).compare(second=True)[1])
+        if verdicts[-1] is _Verdict.SOUND:
+            return
+        if verdicts.count(_Verdict.WRONG) == 2:
+            return _report_backward(functions, order, "loses terms when differentiated (finite differences disagree)")
+    _warn(
+        f"Finite differences could not confirm that the backward pass of {_names(functions)} can be differentiated. "
+        "If it cannot, second derivatives through it are wrong. Run the operator once in float64 to be sure."
+    )
 
 
-def _report_backward(functions: list[type], order: int, fault: str) -> None:
+def _names(functions: list[CustomFunction]) -> str:
+    return " or ".join(function.name for function in functions)
+
+
+def _report_backward(functions: list[CustomFunction], order: int, fault: str) -> None:
     harm = "second derivatives" if order > 1 else "the gradient of this result by the weights"
     message = (
         f"The backward pass of {_names(functions)} {fault}, so {harm} would be wrong. Write it in PyTorch "
@@ -71,15 +94,6 @@ def _report_backward(functions: list[type], order: int, fault: str) -> None:
     if order > 1:
         raise GradsightError(message)
     _warn(message)
-
-
-def _is_once_differentiable(function: type[torch.autograd.Function]) -> bool:
-    backward = function.backward
-    while (inner := getattr(backward, "__wrapped__", None)) is not None:
-        if hasattr(backward, "__code__") and backward.__code__.co_qualname.startswith("once_differentiable"):
-            return True
-        backward = inner
-    return False
 
 
 def _is_cut(run: Run) -> bool:
@@ -103,16 +117,20 @@ def _check_fused_norms(run: Run, order: int) -> None:
 class _Differences:
     """Follows one fixed mixture of the outputs along one fixed direction of the inputs."""
 
-    def __init__(self, run: Run, seed: int) -> None:
+    def __init__(self, run: Run, attempt: int) -> None:
         self.run = run
         self.points = [run.inputs[index].detach().clone() for index in run.chosen]
-        self.directions = [scattered(x, seed, place) * self._reach(x) / 2 for place, x in enumerate(self.points)]
+        self.directions = [
+            scattered(x, attempt, place) * self._reach(x, attempt) / 2 for place, x in enumerate(self.points)
+        ]
         self.eps = max(
             torch.finfo(t.dtype).eps for t in tensors_in([self.points, run.outputs]) if t.is_floating_point()
         )
 
     @staticmethod
-    def _reach(x: Tensor) -> Tensor:
+    def _reach(x: Tensor, attempt: int) -> Tensor:
+        if attempt % 2:  # a tiny input may drown in the rounding of a bias
+            return x.abs().clamp_min(1)
         # In proportion to each value, so that units do not matter and no value changes its sign.
         return torch.where(x != 0, x.abs(), x.abs().mean() if x.any() else 1.0)
 
@@ -134,35 +152,36 @@ class _Differences:
         bends = self._along(pull(slopes, run.roots, torch.ones_like(slopes), graph=False)) if second else slopes
         return values.detach(), slopes.detach(), bends.detach()
 
-    def agree(self, *, second: bool) -> tuple[bool, bool]:
-        """Whether first and second derivatives stand. What is not finite is no evidence against them."""
+    def compare(self, *, second: bool) -> tuple[bool, _Verdict]:
+        """Whether the first derivative stands, and the verdict on the second if it is asked for."""
         values, slopes, bends = self._at(0, second=second)
         tolerance = self.eps ** (1 / 3)
-        first_agrees = False
+        close = tolerance * (bends.abs() + bends.abs().nanmean())
+        first_agrees, confirmed = False, ~bends.isfinite()
         errors, doubts = [], []
         for step in (tolerance / 8, tolerance / 64, tolerance):
             (values_up, slopes_up, _), (values_down, slopes_down, _) = self._at(step), self._at(-step)
             if not values.shape == values_up.shape == values_down.shape:
-                return True, True
+                return True, _Verdict.UNCLEAR if second else _Verdict.SOUND
             noise = 8 * self.eps / step
             change = (values_up - values_down) / (2 * step)
             allowed = tolerance * (change.norm() + slopes.norm()) + noise * values.norm()
-            first_agrees |= not (change.sum() - slopes.sum()).abs() > allowed
-            error = (slopes_up - slopes_down) / (2 * step) - bends
-            if first_agrees and not (second and (error.abs() > tolerance * bends.abs().nanmean()).any()):
-                return True, True
-            allowed = tolerance * (bends.abs() + bends.abs().nanmean()) + noise * slopes.abs().nanmean()
-            shows = (error.abs() > allowed) & (slopes_up != slopes_down)
-            errors.append(error)
+            first_agrees |= not (change.sum() - slopes.sum()).abs() > allowed  # a NaN is no evidence against it
+            errors.append((slopes_up - slopes_down) / (2 * step) - bends)
+            confirmed |= errors[-1].abs() <= close
+            if first_agrees and (not second or confirmed.all()):
+                return True, _Verdict.SOUND
             # The second difference shows a kink, coarse steps or rounding, any of which spoils the first.
+            shows = (errors[-1].abs() > close + noise * slopes.abs().nanmean()) & (slopes_up != slopes_down)
             doubts.append(((slopes_up - 2 * slopes + slopes_down).abs() / (4 * step)).where(shows, torch.inf))
-        return first_agrees, not (second and _is_systematic(torch.stack(errors), torch.stack(doubts)))
+        wrong = _is_systematic(torch.stack(errors), torch.stack(doubts)) & ~confirmed
+        if int(wrong.sum()) > len(wrong) // 200:
+            return first_agrees, _Verdict.WRONG
+        return first_agrees, _Verdict.SOUND if int(confirmed.sum()) >= 0.9 * len(confirmed) else _Verdict.UNCLEAR
 
 
-def _is_systematic(errors: Tensor, doubts: Tensor) -> bool:
+def _is_systematic(errors: Tensor, doubts: Tensor) -> Tensor:
     """A lost term leaves the same error at every step. Rounding, kinks and truncation leave one that varies with it."""
-    middle, others = errors[0], errors[1:]
-    repeats = ((others - middle).abs() < 0.1 * middle.abs()).any(0)
-    persists = (others.abs() > 0.1 * middle.abs()).all(0)
-    is_clear = doubts.amin(0) < 0.25 * middle.abs()
-    return int((repeats & persists & is_clear).sum()) > len(middle) // 200
+    size, others = errors[0].abs(), errors[1:]
+    repeats = ((others - errors[0]).abs() < 0.1 * size).any(0)
+    return repeats & (others.abs() > 0.1 * size).all(0) & (doubts.amin(0) < 0.25 * size)

@@ -2,17 +2,21 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 Node = Any
 
 
 class TrustedFunction(torch.autograd.Function):
     """Marks the Functions of this package, whose backward passes can be differentiated to any order."""
+
+
+class CustomFunction(NamedTuple):
+    name: str
+    is_once_differentiable: bool
 
 
 @dataclass
@@ -22,10 +26,24 @@ class Survey:
     dependent: set[Node] = field(default_factory=set)
     has_weights: bool = False
 
-    def custom_functions(self) -> list[Any]:
-        """The user's autograd Functions that lie between the inputs and the outputs."""
-        classes = (type(node)._forward_cls for node in self.dependent if isinstance(node, BackwardCFunction))  # type: ignore[attr-defined]
-        return sorted({cls for cls in classes if not issubclass(cls, TrustedFunction)}, key=lambda cls: cls.__name__)
+    def custom_functions(self) -> list[CustomFunction]:
+        """The user's autograd Functions, in Python or C++, that lie between the inputs and the outputs."""
+        found = set()
+        for node in self.dependent:
+            function = getattr(type(node), "_forward_cls", None)
+            if function is not None and not issubclass(function, TrustedFunction):
+                found.add(CustomFunction(function.__name__, _is_once_differentiable(function.backward)))
+            elif "CppNode" in node.name():
+                found.add(CustomFunction(node.name(), False))
+        return sorted(found)
+
+
+def _is_once_differentiable(backward: Any) -> bool:
+    while hasattr(backward, "__wrapped__"):
+        if hasattr(backward, "__code__") and backward.__code__.co_qualname.startswith("once_differentiable"):
+            return True
+        backward = backward.__wrapped__
+    return False
 
 
 def survey(ends: Iterable[Node], starts: Collection[Node]) -> Survey:

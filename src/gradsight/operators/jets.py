@@ -2,7 +2,7 @@
 
 The jet of a value of shape (batch, ...) is one tensor of shape (rows, batch, ...). It has a row for the derivative
 along each direction and, at second order, a last row for the Laplacian. A batch axis of size 1 is the same for all.
-A linear operation acts on every row alike. The method is the forward Laplacian of Li et al. (2023).
+A linear operation acts on every row alike. The method is the forward Laplacian (arXiv:2307.08214), as in folx.
 """
 
 from dataclasses import dataclass
@@ -44,10 +44,11 @@ class Basis:
 
 def add_to_laplacian(jet: Tensor, term: Tensor) -> Tensor:
     """Add in place, to a jet that the caller has just made and that nothing else holds."""
-    shape = (len(jet), *torch.broadcast_shapes(jet.shape[1:], term.shape))
-    if jet.shape != shape:
-        jet = jet.expand(shape).clone()
-    return jet.index_add_(0, torch.tensor([len(jet) - 1], device=jet.device), term.expand(1, *shape[1:]).to(jet.dtype))
+    if len(term) > jet.shape[1] or term.shape[1:] != jet.shape[2:]:
+        jet, term = torch.broadcast_tensors(jet, term)
+        jet, term = jet.clone(), term[0]
+    last = torch.tensor([len(jet) - 1], device=jet.device)
+    return jet.index_add_(0, last, term.expand(1, *jet.shape[1:]).to(jet.dtype))
 
 
 def bend(jet: Tensor, slope: Tensor, curvature: Tensor | None, basis: Basis) -> Tensor:

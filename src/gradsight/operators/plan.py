@@ -38,9 +38,12 @@ def _names(text: str) -> frozenset[str]:
 
 
 SUMS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("add", "radd"), operator.add),
-    **dict.fromkeys(("sub", "subtract"), operator.sub),
-    **dict.fromkeys(("neg", "negative"), operator.neg),
+    "add": operator.add,
+    "radd": operator.add,
+    "sub": operator.sub,
+    "subtract": operator.sub,
+    "neg": operator.neg,
+    "negative": operator.neg,
     "rsub": lambda a, b: b - a,
 }
 PRODUCTS = _names("mul multiply rmul")
@@ -61,7 +64,7 @@ _ALONG = {
 # Elementwise operations that neither `ops` nor ATen's tags know by this name.
 _ALSO_ELEMENTWISE = _names(
     "stand_in truediv rdiv rtruediv rpow mod softsign tanhshrink log_sigmoid gelu silu mish softplus elu selu celu "
-    "leaky_relu relu6 hardtanh hardswish hardsigmoid special_expit special_erf special_sinc"
+    "leaky_relu relu6 hardtanh hardswish special_expit special_erf special_sinc"
 )
 
 
@@ -121,7 +124,8 @@ def _classify(record: Record, varying: list[Use], batch: int) -> Kind:
     name = call.name
     # A library's own operator may bear any name.
     foreign = hasattr(call.func, "overloadpacket") or hasattr(call.func, "overloads")
-    if varying and y.ndim and len(y) == batch and y.is_floating_point() and not foreign:
+    values = [y, *(use.tensor for use in varying)]
+    if varying and not foreign and all(v.shape[:1] == (batch,) and v.is_floating_point() for v in values):
         kind = _kind(name, record, varying)
         if kind is not None:
             return kind
@@ -199,5 +203,8 @@ def _keeps_rows(record: Record, varying: list[Use]) -> bool:
 
     if not all(use.is_intact() for use in record.inputs if not use.tensor.is_floating_point()):
         return False
-    moved = replay(record.call, map(labels, record.inputs), record.place)
+    try:
+        moved = replay(record.call, map(labels, record.inputs), record.place)
+    except RuntimeError:  # this spelling takes no integers
+        return False
     return bool(((moved == rows(moved)) | (moved < 0)).all())

@@ -23,7 +23,7 @@ def partials(step: Step, tape: Tape, *, second: bool) -> tuple[list[Tensor], Cur
     """The slope by each varying input, and if `second` the curvature by each pair `i <= j` that has one."""
     rule = _exact_rule(step)
     if rule is not None and (coefficients := _quadratic_in_output(rule)):
-        slope, curvature = _QuadraticSlope.apply(tape.value(step.record.output), coefficients)
+        slope, curvature = _QuadraticSlope.apply(tape.value(step.record.output), coefficients, second)
         return [slope], {(0, 0): curvature} if second else {}
     with torch.enable_grad():
         xs, y = _isolate(step, tape)
@@ -70,23 +70,27 @@ def _quadratic_in_output(rule: Rule) -> tuple[float, ...] | None:
 
 
 class _QuadraticSlope(TrustedFunction):
-    """The slope s(y) and the curvature s'(y) s(y), in a third of the passes over memory that autograd would make."""
+    """The slope s(y) and the curvature s'(y) s(y), in far fewer passes over memory than autograd would make."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, coefficients: tuple[float, float, float]) -> tuple[Tensor, Tensor]:
-        a, b, c = coefficients
-        slope = torch.addcmul(y.new_tensor(a), y, y, value=c)
+    def forward(ctx: Any, y: Tensor, coefficients: tuple[float, ...], second: bool) -> tuple[Tensor, Tensor | None]:
+        a, b, c = ctx.coefficients = coefficients
+        slope = torch.addcmul(y.new_full((), a), y, y, value=c)
         if b:
             slope.add_(y, alpha=b)
-        curvature = torch.addcmul(b * slope if b else y.new_zeros(()), y, slope, value=2 * c)
-        ctx.coefficients = coefficients
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(y, slope)
-        return slope, curvature
+        return slope, torch.addcmul(b * slope if b else y.new_zeros(()), y, slope, value=2 * c) if second else None
 
     @staticmethod
-    def backward(ctx: Any, d_slope: Tensor, d_curvature: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, d_slope: Tensor | None, d_curvature: Tensor | None) -> tuple[Tensor | None, None, None]:
         y, slope = ctx.saved_tensors
-        _, b, c = ctx.coefficients
-        rate = torch.add(y.new_tensor(b), y, alpha=2 * c)
-        through_slope = torch.addcmul(d_slope, d_curvature, rate) * rate
-        return torch.addcmul(through_slope, d_curvature, slope, value=2 * c), None
+        a, b, c = ctx.coefficients
+        d_y = None
+        if d_curvature is not None:  # for a quadratic s, (s' s)' = b^2 - 4 a c + 6 c s
+            d_y = torch.addcmul(d_curvature * (b * b - 4 * a * c), d_curvature, slope, value=6 * c)
+        if d_slope is not None:
+            d_y = torch.addcmul(y.new_zeros(()) if d_y is None else d_y, d_slope, y, value=2 * c)
+            if b:
+                d_y.add_(d_slope, alpha=b)
+        return d_y, None, None

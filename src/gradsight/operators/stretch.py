@@ -41,7 +41,7 @@ def carry(jet: Tensor, layers: Sequence[Layer], basis: Basis, *, laplacian_only:
     for (slope, curvature, matrix), width in zip(layers, widths, strict=False):
         tensors += [_fit(slope, batch, width), None if curvature is None else _fit(curvature, batch, width), matrix]
     budget = BLOCK_BYTES.get(jet.device.type, ACCELERATOR_BLOCK_BYTES)
-    count = -(-len(jet) * batch * max(widths) * jet.element_size() // budget)
+    count = max(len(jet) * batch * max(widths) * jet.element_size() // budget, 1)
     size = -(-batch // count)
     blocks = [slice(start, start + size) for start in range(0, batch, size)]
     return _Stretch.apply(_Setting(basis, blocks, laplacian_only, torch.is_grad_enabled()), jet, *tensors)
@@ -108,11 +108,12 @@ class _Stretch(TrustedFunction):
                 if layer.curvature is not None:
                     directions = jet[:-1]
                     squares = _sum_of_products(_weighted(directions, setting.basis, block), directions)
+                bent = _activate(jet, layer, squares, block, setting.laplacian_only and layer is layers[-1])
                 if setting.keep:
-                    kept += [None if layer is layers[0] else jet, squares]
-                jet = _activate(jet, layer, squares, block, setting.laplacian_only and layer is layers[-1])
-                if layer.matrix is not None:
-                    jet = jet @ layer.matrix
+                    # A large jet is cheaper to bend again in cache than to fetch from memory.
+                    is_small = len(bent) <= _FEW_ROWS and layer.matrix is not None
+                    kept += [None if layer is layers[0] else jet, squares, bent if is_small else None]
+                jet = bent if layer.matrix is None else bent @ layer.matrix
             ends.append(jet)
         ctx.setting, ctx.count = setting, len(tensors)
         ctx.save_for_backward(start, *tensors, *kept)
@@ -134,25 +135,26 @@ class _Stretch(TrustedFunction):
         for block in reversed(setting.blocks):
             d_jet = d_end[:, block].clone(memory_format=torch.contiguous_format)
             for layer, d_layer in reversed(pairs):
-                squares, jet = kept.pop(), kept.pop()
+                bent, squares, jet = kept.pop(), kept.pop(), kept.pop()
                 jet = _block_of(start, block) if jet is None else jet
-                d_jet = _pull_layer(d_jet, jet, squares, layer, d_layer, setting.basis, block)
+                if d_layer.matrix is not None:
+                    if bent is None:
+                        bent = _activate(jet, layer, squares, block, len(d_jet) < len(jet))
+                    d_layer.matrix.addmm_(bent.flatten(0, 1).T, d_jet.flatten(0, 1))
+                if layer.matrix is not None:
+                    d_jet = d_jet @ layer.matrix.T
+                d_jet = _pull_activation(d_jet, jet, squares, layer, d_layer, setting.basis, block)
             if d_start is not None:
                 target = _block_of(d_start, block)
                 target += d_jet.sum_to_size(target.shape)
         return None, d_start, *d_tensors
 
 
-def _pull_layer(
+def _pull_activation(
     d_jet: Tensor, jet: Tensor, squares: Tensor | None, layer: Layer, d_layer: Layer, basis: Basis, block: slice
 ) -> Tensor:
-    """Write one block's share of `d_layer`, and return the cotangent of `jet`. Overwrites `d_jet`."""
+    """Write one block's slope and curvature in `d_layer`, and return the cotangent of `jet`. Overwrites `d_jet`."""
     last_row_only = len(d_jet) < len(jet)
-    if layer.matrix is not None:
-        if d_layer.matrix is not None:
-            bent = _activate(jet, layer, squares, block, last_row_only)
-            d_layer.matrix.addmm_(bent.flatten(0, 1).T, d_jet.flatten(0, 1))
-        d_jet = d_jet @ layer.matrix.T
     if d_layer.slope is not None:
         _sum_of_products(d_jet, jet[-1:] if last_row_only else jet, out=d_layer.slope[block])
     d_squares = None

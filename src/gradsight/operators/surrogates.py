@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsight import ops
 from gradsight.intercept import Call
 from gradsight.operators.graph import TrustedFunction
-from gradsight.rules import Rule
+from gradsight.rules import Rule, active_surrogate
 
 _PARAMETER_NAMES = {"min": "low", "max": "high", "other": "b", "exponent": "b"}  # PyTorch's, and the table's
 
@@ -47,6 +48,14 @@ def stand_in(rule: Rule, func: Callable[..., Tensor], x: Tensor, others: tuple[A
 
     # The copies leave the model free to overwrite the input and the output, which `func` itself might not mind.
     return _Surrogate.apply(slope, x.clone(), func(x.detach().clone(), *others, **options)).clone()
+
+
+def surrogate_for(call: Call) -> Rule | None:
+    """The surrogate in scope for `call`, if its first argument wants a derivative."""
+    first = call.args[0] if call.args else call.kwargs.get("input")
+    if not (isinstance(first, Tensor) and first.requires_grad):
+        return None
+    return active_surrogate(ops.floor_divide if call.name == "floordiv" else call.op)
 
 
 def with_surrogate(call: Call, rule: Rule) -> Call:

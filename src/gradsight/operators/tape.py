@@ -13,15 +13,15 @@ from torch.overrides import TorchFunctionMode
 from gradsight.errors import GradsightError
 from gradsight.intercept import Call, current_site, tensors_in
 from gradsight.operators.graph import Node, survey
-from gradsight.operators.norms import SPELT_OUT, uses_batch_statistics
-from gradsight.operators.surrogates import with_surrogate
-from gradsight.rules import active_surrogate, active_surrogates
+from gradsight.operators.respell import SPELT_OUT, uses_batch_statistics
+from gradsight.operators.surrogates import surrogate_for, with_surrogate
+from gradsight.rules import active_surrogates
 
 # A value is known by its place in the autograd graph. Writing to a tensor, or to any view of it, gives it a new
 # place, and so does whatever a mode cannot see (a Function, TorchScript). A record can thus be missing, but not stale.
 Key = tuple[Node, int]
 
-_CUTS = frozenset(["detach", "data", "item", "tolist", "numpy", "array", "tensor", "dlpack"])
+_CUTS = frozenset(["detach", "data", "item", "tolist", "numpy", "array", "tensor", "new_tensor", "dlpack"])
 _ATTENTION = frozenset(["scaled_dot_product_attention", "multi_head_attention_forward"])
 
 # Operators nest. Only the tape of the innermost running model acts; the others let everything through.
@@ -88,22 +88,24 @@ class Tape(TorchFunctionMode):
         if ACTING.get() is not self:
             return call.run()
         name = call.name
-        if name in _CUTS or func is Tensor.__float__ or not torch.is_grad_enabled():
+        if _leaves_graph(name, call) or not torch.is_grad_enabled():
             self.cuts += [tensor.grad_fn for tensor in call.tensors()]
             return call.run()
-        if func in SPELT_OUT:
-            return self._normalise(call)
+        if name == "requires_grad" and len(args) == 2 and args[1] is True and args[0].requires_grad:
+            return None  # models write `x.requires_grad = True`, which only a leaf allows
+        if self._has_surrogates and (rule := surrogate_for(call)):
+            result = self._record(with_surrogate(call, rule))
+            return args[0].copy_(result) if call.in_place else result
+        if func in SPELT_OUT and not call.in_place:
+            return self._respell(call)
         if name in _ATTENTION:
             with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
                 return self._record(call)
-        if self._has_surrogates and (rule := active_surrogate(call.op)) and _first(call).requires_grad:
-            result = self._record(with_surrogate(call, rule))
-            return args[0].copy_(result) if call.in_place else result
         return self._record(call)
 
-    def _normalise(self, call: Call) -> Tensor:
-        node = _first(call).grad_fn
-        if node not in survey([node], self.starts).dependent:
+    def _respell(self, call: Call) -> Tensor:
+        nodes = [tensor.grad_fn for tensor in call.tensors()]
+        if survey(nodes, self.starts).dependent.isdisjoint(nodes):
             return call.run()
         if self.per_sample and uses_batch_statistics(call):
             raise GradsightError(
@@ -144,6 +146,7 @@ class Tape(TorchFunctionMode):
         return result
 
 
-def _first(call: Call) -> Tensor:
-    first = call.args[0] if call.args else call.kwargs.get("input")
-    return first if isinstance(first, Tensor) else torch.empty(0)
+def _leaves_graph(name: str, call: Call) -> bool:
+    if name in ("as_tensor", "asarray"):
+        return bool(call.args) and isinstance(call.args[0], (list, tuple))
+    return name in _CUTS or call.func is Tensor.__float__

@@ -1,6 +1,6 @@
-"""Normalisation layers spelt out in plain operations. PyTorch's fused ones have wrong third derivatives.
+"""Operations spelt out in plainer ones, because PyTorch's higher derivatives of them are wrong (norms) or missing.
 
-Each function takes the arguments of its namesake in `torch.nn.functional`.
+Each function takes the arguments of its namesake in PyTorch.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from torch.nn import functional
 from gradsight.intercept import Call
 
 
-def _standardise(x: Tensor, dims: Sequence[int], eps: float, *, centre: bool = True) -> Tensor:
+def _standardise(x: Tensor, dims: list[int], eps: float, *, centre: bool = True) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))  # squares overflow in half precision
     if centre:
         wide = wide - wide.mean(dims, keepdim=True)
@@ -95,6 +95,18 @@ def _instance_norm(
     return _batch_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps, False)
 
 
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
+    return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
+
+
+def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    return functional.relu6(input + 3) / 6
+
+
+def _floor_divide(input: Tensor, other: Tensor | float) -> Tensor:
+    return torch.div(input, other, rounding_mode="floor")
+
+
 SPELT_OUT: dict[Callable[..., Any], Callable[..., Tensor]] = {
     functional.layer_norm: _layer_norm,
     torch.layer_norm: _layer_norm,
@@ -104,6 +116,9 @@ SPELT_OUT: dict[Callable[..., Any], Callable[..., Tensor]] = {
     torch.group_norm: _group_norm,
     functional.batch_norm: _batch_norm,
     functional.instance_norm: _instance_norm,
+    torch.cdist: _cdist,
+    functional.hardsigmoid: _hardsigmoid,
+    **dict.fromkeys((torch.floor_divide, Tensor.floor_divide, Tensor.__floordiv__), _floor_divide),
 }
 
 
