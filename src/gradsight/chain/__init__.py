@@ -1,0 +1,58 @@
+"""Tensor chains: logged, remote, fixed-point and secret-shared tensors, in the style of PySyft 0.2.
+
+Importing this changes nothing in PyTorch. `TorchHook` adds the verbs to plain tensors and modules as methods.
+"""
+
+from gradsight.chain.autograd import AutogradTensor
+from gradsight.chain.federated import BaseDataset, FederatedDataLoader, FederatedDataset, federate
+from gradsight.chain.fixed import FixedPrecisionTensor
+from gradsight.chain.fixed.facade import FloatFacade, float_twin, is_fixed_point
+from gradsight.chain.hook import TorchHook
+from gradsight.chain.large import LargePrecisionTensor
+from gradsight.chain.link import Link
+from gradsight.chain.logged import LoggingTensor
+from gradsight.chain.multi import MultiPointerTensor, combine_pointers
+from gradsight.chain.pointer import PointerTensor
+from gradsight.chain.verbs import fix_prec, float_prec, get, large_prec, send, share, tag
+from gradsight.chain.wire import deserialize, register, serialize
+from gradsight.chain.workers import messages as _messages  # noqa: F401  (registers what workers answer)
+from gradsight.chain.workers.client import WebsocketClientWorker
+from gradsight.chain.workers.policy import Limits, Policy
+from gradsight.chain.workers.spawn import spawn_workers
+from gradsight.chain.workers.virtual import VirtualWorker
+from gradsight.intercept import Call
+
+__all__ = [
+    "AutogradTensor",
+    "BaseDataset",
+    "Call",
+    "FederatedDataLoader",
+    "FederatedDataset",
+    "FixedPrecisionTensor",
+    "FloatFacade",
+    "LargePrecisionTensor",
+    "Limits",
+    "Link",
+    "LoggingTensor",
+    "MultiPointerTensor",
+    "PointerTensor",
+    "Policy",
+    "TorchHook",
+    "VirtualWorker",
+    "WebsocketClientWorker",
+    "combine_pointers",
+    "deserialize",
+    "federate",
+    "fix_prec",
+    "float_prec",
+    "float_twin",
+    "get",
+    "is_fixed_point",
+    "large_prec",
+    "register",
+    "send",
+    "serialize",
+    "share",
+    "spawn_workers",
+    "tag",
+]

@@ -1,0 +1,44 @@
+"""Keeping an optimiser's state beside parameters that travel."""
+
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gradsight.chain.link import Wrapper, bottom, wrapped
+from gradsight.chain.pointer import PointerTensor
+
+
+@cache
+def follow_parameters() -> Any:
+    """From now on, momentum and the like join their parameter before each step. Called when a module is first sent."""
+    return register_optimizer_step_pre_hook(_gather_state)
+
+
+def stop_following() -> None:
+    if follow_parameters.cache_info().currsize:
+        follow_parameters().remove()
+        follow_parameters.cache_clear()
+
+
+def _location(tensor: Tensor) -> Any:
+    return getattr(bottom(tensor), "location", None) if type(tensor) is Wrapper else None
+
+
+def _gather_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for parameter, state in optimizer.state.items():
+        if not isinstance(parameter, Tensor) or not isinstance(state, dict):
+            continue
+        goal = _location(parameter)
+        for name, value in state.items():
+            if not isinstance(value, Tensor) or (place := _location(value)) == goal:
+                continue
+            if place is None:
+                if name != "step" and value.shape == parameter.shape:  # counters stay here
+                    state[name] = PointerTensor.sent(value, goal).wrap()
+            elif goal is None:
+                state[name] = wrapped(value.child.get())  # type: ignore[attr-defined]
+            else:
+                bottom(value).move(goal)

@@ -1,0 +1,222 @@
+"""The link that stands for a tensor on a worker."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from gradsight.chain.link import Link, bare, bottom, links_of
+from gradsight.chain.notes import Id, note_of
+from gradsight.chain.spelling import cast_dtype, is_scalar_read, words
+from gradsight.chain.wire import Held, Ref, register
+from gradsight.chain.workers.allowed import NAMES
+from gradsight.chain.workers.handle import Worker, resolve
+from gradsight.errors import GradsightError
+from gradsight.intercept import Call, current_site, map_tensors, tensors_in
+
+_CPU = torch.device("cpu")
+_RECURRENT = words("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+
+
+class RemoteValueError(GradsightError, RuntimeError):
+    """Code asked a pointer for its value. Also a RuntimeError, which is what code written for PySyft catches."""
+
+
+class Hold:
+    """One claim on a worker's object, given up when this is dropped."""
+
+    def __init__(self, worker: Worker, key: int) -> None:
+        self.worker, self.key = worker, key
+        self.live = self.automatic = True
+
+    def release(self) -> None:
+        if self.live:
+            self.live = False
+            self.worker.release(self.key)
+
+    def __del__(self) -> None:
+        if self.automatic:
+            self.release()
+
+
+@register
+class PointerTensor(Link):
+    """Runs each operation where the tensor is. Made by ``x.send(worker)``, or from the id of an object of yours."""
+
+    rank = 0
+    _hold: Hold
+    _held: Held
+
+    def __init__(self, location: Worker | None = None, id_at_location: Id | None = None) -> None:
+        if not isinstance(location, Worker) or id_at_location is None:
+            raise GradsightError("A pointer comes from x.send(worker), or PointerTensor(worker, id_at_location).")
+        found = location.request("search", terms=[id_at_location])
+        holds = [Hold(location, held.key) for held in found]
+        if not found:
+            raise GradsightError(f"Worker {location.id!r} has no object {id_at_location} that belongs to you.")
+        self._hold, self._held = holds[-1], found[-1]
+
+    @classmethod
+    def to_held(cls, worker: Worker, held: Held) -> Self:
+        pointer = object.__new__(cls)
+        pointer._hold, pointer._held = Hold(worker, held.key), held
+        if held.tags or held.description:
+            note = note_of(pointer)
+            note.tags, note.description = frozenset(held.tags), held.description
+        return pointer
+
+    @classmethod
+    def sent(cls, value: Any, worker: Worker) -> Self:
+        """A pointer to a copy of `value`, stored on `worker` under the same id."""
+        for part in (*links_of(value), bottom(value)):
+            note_of(part)
+        lend(value, worker.id)
+        return cls.to_held(worker, worker.request("put", value=value))
+
+    location = property(lambda self: self._hold.worker)
+    id_at_location = property(lambda self: self._held.id)
+    encoding = property(lambda self: self._held.encoding)
+    shape = property(lambda self: self._held.shape)
+    dtype = property(lambda self: self._held.dtype)
+    device = property(lambda self: _CPU)
+    requires_grad = property(lambda self: self._held.requires_grad)
+    is_leaf = property(lambda self: self._held.is_leaf)
+
+    @property
+    def key(self) -> int:
+        if not self._hold.live:
+            raise GradsightError(
+                f"This pointer's value was taken back from worker {self.location.id!r} ({current_site()}). "
+                "Use what .get() returned, or fetch with .clone().get() to leave the value there."
+            )
+        return self._hold.key
+
+    @property
+    def garbage_collect_data(self) -> bool:
+        return self._hold.automatic
+
+    @garbage_collect_data.setter
+    def garbage_collect_data(self, wanted: bool) -> None:
+        self._hold.automatic = wanted
+
+    def _ask(self, kind: str, **fields: Any) -> Any:
+        reply = self.location.request(kind, key=self.key, **fields)
+        return self.to_held(self.location, reply) if isinstance(reply, Held) else reply
+
+    @property
+    def grad(self) -> Any:
+        return self._ask("grad")
+
+    @grad.setter
+    def grad(self, grad: Any) -> None:
+        if grad is not None:
+            self._check_operands(Call(Tensor.copy_, (self, grad), {}))
+        self._ask("set_grad", grad=None if grad is None else grad.key)
+
+    def with_grad(self, wanted: bool) -> Link:
+        return self if wanted == self.requires_grad else self.apply(Call(Tensor.requires_grad_, (self, wanted), {}))
+
+    def over(self, child: Any) -> Self:
+        raise GradsightError("A pointer is the last link of a chain. Use x.send(worker).")
+
+    def apply(self, call: Call) -> Any:
+        if is_scalar_read(call):
+            raise RemoteValueError(
+                f"This value is on worker {self.location.id!r} ({current_site()}). Fetch it with .get() first."
+            )
+        if (dtype := cast_dtype(call)) is not None:
+            source = call.args[0]
+            if dtype is source.dtype or not isinstance(source, Link):
+                return source if isinstance(source, Link) else source.to(dtype)
+            return source._send(Call(Tensor.to, (source, dtype), {}))
+        if (out := call.kwargs.get("out")) is not None:
+            return out.copy_(self.apply(Call(call.func, call.args, {**call.kwargs, "out": None})))
+        if call.func not in NAMES:
+            raise GradsightError(
+                f"{call.name} is not among the operations that worker {self.location.id!r} allows ({current_site()})."
+            )
+        return self._send(call)
+
+    def _send(self, call: Call) -> Any:
+        self._check_operands(call)
+        sent = call.map(lambda pointer: Ref(pointer.key), Link)
+        kwargs = {name: value for name, value in sent.kwargs.items() if name not in ("device", "out")}
+        worker = self.location
+        reply = worker.request("call", op=NAMES[call.func], args=sent.args, kwargs=kwargs, grad=torch.is_grad_enabled())
+        if call.in_place and isinstance(reply, Held) and reply.key == call.args[0].key:
+            call.args[0]._held = reply
+            return None if call.name == "setitem" else call.args[0]
+        return map_tensors(lambda held: self.to_held(worker, held), reply, Held)
+
+    def _check_operands(self, call: Call) -> None:
+        for other in call.tensors(Link):
+            if not isinstance(other, PointerTensor):
+                raise GradsightError(
+                    f"Cannot mix a pointer to {self.location.id!r} with a {type(other).__name__} in {call.name}."
+                )
+            if other.location != self.location:
+                raise GradsightError(
+                    f"{call.name} mixes tensors on workers {self.location.id!r} and {other.location.id!r} "
+                    f"({current_site()}). Bring them together with .move() or .get()."
+                )
+        index = call.args[1] if call.name in ("getitem", "setitem") else None
+        for local in call.tensors():
+            harmless = local.ndim == 0 or any(local is part for part in tensors_in(index))
+            harmless = harmless or (call.name in _RECURRENT and not local.any())  # the initial state
+            if not harmless or local.requires_grad or (call.in_place and local is call.args[0]):
+                raise GradsightError(
+                    f"{call.name} mixes a tensor on worker {self.location.id!r} with a local one ({current_site()}). "
+                    "Nothing is sent unasked: .send() the local tensor, or .get() the remote one."
+                )
+
+    def get(self, keep: bool = False) -> Any:  # type: ignore[override]
+        """The value. The worker lets go of it only once it has arrived, or not at all with `keep`."""
+        value = self._ask("fetch")
+        if not keep:
+            self.release()
+        return value
+
+    def release(self) -> None:
+        self._hold.release()
+
+    def move(self, worker: Worker) -> Self:
+        """Move the value to `worker`, straight from where it is if both are real."""
+        if worker == self.location:
+            return self
+        if self.location.is_virtual or worker.is_virtual:
+            moved = self.sent(self.get(keep=True), worker)
+        else:
+            self._ask("grant", guest=worker.id)
+            moved = self.to_held(worker, worker.request("pull", address=self.location.address, key=self.key))
+        moved.garbage_collect_data = self.garbage_collect_data
+        self.release()
+        self._hold, self._held = moved._hold, moved._held
+        return self
+
+    def fix_prec(self, base: int, precision_fractional: int) -> Self:
+        return self._ask("fix_prec", base=base, precision_fractional=precision_fractional)
+
+    def float_prec(self) -> Self:
+        return self._ask("float_prec")
+
+    def annotate(self, tags: frozenset[str], description: str | None) -> None:
+        self._ask("annotate", tags=sorted(tags), description=description)
+
+    def describe(self) -> str:
+        return f"[PointerTensor | {self.location.identity}:{self.id} -> {self.location.id}:{self.id_at_location}]"
+
+    def state(self) -> dict[str, Any]:
+        return {"address": self.location.address, "key": self.key}
+
+    @classmethod
+    def revive(cls, state: dict[str, Any], child: Any) -> Self:
+        worker = resolve(state["address"])
+        return cls.to_held(worker, worker.request("hold", key=state["key"]))
+
+
+def lend(value: Any, guest: str) -> None:
+    """Let `guest` use the objects that `value` points to."""
+    last = bottom(bare(value))
+    for pointer in getattr(last, "pointers", [last]):
+        if isinstance(pointer, PointerTensor):
+            pointer._ask("grant", guest=guest)

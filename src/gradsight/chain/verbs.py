@@ -1,0 +1,196 @@
+"""What users do to tensors and modules. A tensor gives a new tensor; a module is changed in place and returned."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from gradsight.chain import conversions
+from gradsight.chain.encoded import Encoded
+from gradsight.chain.link import Link, Wrapper, bare, bottom, dress, links_of
+from gradsight.chain.multi import MultiPointerTensor
+from gradsight.chain.notes import attach_note, detach_note, note_of
+from gradsight.chain.optimizers import follow_parameters
+from gradsight.chain.pointer import PointerTensor
+from gradsight.chain.workers.handle import Worker
+from gradsight.errors import GradsightError
+from gradsight.intercept import map_tensors
+
+Subject = TypeVar("Subject", Tensor, nn.Module)
+
+
+def tensors_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def become(tensor: Tensor, value: Any) -> None:
+    """Make the object `tensor` hold `value`, so that modules and optimisers that refer to it keep working."""
+    is_parameter, note = isinstance(tensor, nn.Parameter), detach_note(bare(tensor))
+    value = bare(value)
+    if isinstance(value, Link) and isinstance(tensor, Wrapper):
+        tensor.child = value
+    elif isinstance(value, Link):
+        _swap(tensor, dress(value, tensor))
+    else:
+        plain = value.detach()
+        plain = nn.Parameter(plain, value.requires_grad) if is_parameter else plain.requires_grad_(value.requires_grad)
+        grad = value.grad if value.is_leaf else None
+        _swap(tensor, plain)
+        tensor.grad = grad
+    if note is not None:
+        attach_note(bare(tensor), note)
+
+
+def _swap(tensor: Tensor, other: Tensor) -> None:
+    kept = {name: value for name, value in vars(tensor).items() if name not in ("child", "_is_param")}
+    try:
+        torch.utils.swap_tensors(tensor, other)
+    except RuntimeError:  # a graph, a view or a weak reference holds on to it, so change it from within
+        kind, state = type(other), dict(vars(other))
+        tensor.__class__ = Tensor
+        if not tensor.is_leaf:
+            raise GradsightError(
+                "A tensor that a live graph uses cannot change in place. Use the form without _."
+            ) from None
+        tensor.grad = None
+        tensor.requires_grad_(False).data = torch.empty(0) if kind is Wrapper else other.detach()
+        tensor.requires_grad_(kind is not Wrapper and other.requires_grad)
+        tensor.__class__, tensor.__dict__ = kind, state
+    vars(tensor).update(kept)
+
+
+def _convert(subject: Any, change: Callable[[Any], Any], wanted: Callable[[Tensor], bool] = lambda _: True) -> Any:
+    if isinstance(subject, Link):
+        return change(subject)
+    if isinstance(subject, Tensor):
+        return map_tensors(lambda link: dress(link, subject), change(bare(subject)), Link)
+    if not isinstance(subject, nn.Module):
+        raise GradsightError(f"Expected a tensor or a module, not a {type(subject).__name__}.")
+    tensors = [tensor for tensor in tensors_of(subject) if wanted(tensor)]
+    values = [change(tensor) for tensor in tensors]  # all first, so that a failure leaves the module as it was
+    for tensor, value in zip(tensors, values, strict=True):
+        become(tensor, value)
+    return subject
+
+
+def send(subject: Subject, *workers: Worker, **options: Any) -> Subject:
+    """Store a copy on the workers, and stand for it here."""
+    conversions.check_workers(*workers)
+    if isinstance(subject, nn.Module):
+        follow_parameters()
+    return _convert(subject, lambda x: conversions.send(bare(x), *workers, **options))
+
+
+def get(subject: Subject, **options: Any) -> Subject:
+    """Take the value back from its worker, or open its shares."""
+    if not isinstance(subject, nn.Module):
+        return _convert(subject, lambda x: conversions.get(x, **options))
+    elsewhere = [tensor for tensor in tensors_of(subject) if not isinstance(bottom(tensor), Tensor)]
+    if tensors_of(subject) and not elsewhere:
+        raise GradsightError("This module is here already: only one that was sent or shared has .get().")
+    ends = [bottom(tensor) for tensor in elsewhere]
+    if any(isinstance(end, MultiPointerTensor) for end in ends):
+        raise GradsightError("This module is on several workers. Call .get() on its parameters, or send it to one.")
+    if all(isinstance(end, PointerTensor) for end in ends):
+        return _convert(subject, lambda x: x.child.get(keep=True), lambda x: not isinstance(bottom(x), Tensor))
+    for tensor in elsewhere:  # opening may use the shares up, so keep each value as it comes
+        become(tensor, tensor.child.get())  # type: ignore[attr-defined]
+    return subject
+
+
+def move(subject: Subject, worker: Worker) -> Subject:
+    """Move a remote tensor or module to another worker."""
+    for tensor in tensors_of(subject) if isinstance(subject, nn.Module) else [subject]:
+        conversions.move(tensor, worker)
+    return subject
+
+
+def fix_prec(subject: Subject, base: int = 2, precision_fractional: int = 16, requires_grad: bool = False) -> Subject:
+    """Encode in fixed point. With `requires_grad`, gradients are tracked in fixed point too."""
+    in_module = isinstance(subject, nn.Module)
+
+    def change(x: Any) -> Link:
+        tracked = requires_grad and (x.requires_grad or not in_module)
+        link = conversions.fix_prec(bare(x), base, precision_fractional, requires_grad=tracked)
+        if in_module:
+            x._was_trained = x.requires_grad
+        return link
+
+    return _convert(subject, change, _is_float)
+
+
+def large_prec(subject: Subject, base: int = 2, precision_fractional: int = 128) -> Subject:
+    """Encode in integers of any length."""
+    return _convert(subject, lambda x: conversions.large_prec(bare(x), base, precision_fractional), _is_float)
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point()
+
+
+def _is_trained(tensor: Any) -> bool:
+    """Whether a module's tensor had a gradient before it was encoded."""
+    return tensor.requires_grad or vars(tensor).get("_was_trained", isinstance(tensor, nn.Parameter))
+
+
+def _is_encoded(tensor: Tensor) -> bool:
+    return any(isinstance(link, Encoded) or getattr(link, "encoding", None) for link in links_of(tensor))
+
+
+def float_prec(subject: Subject) -> Subject:
+    """Decode fixed or large precision."""
+    if not isinstance(subject, nn.Module):
+        return _convert(subject, conversions.float_prec)
+    if tensors_of(subject) and not any(map(_is_encoded, tensors_of(subject))):
+        raise GradsightError("This module is not encoded: .float_prec() undoes .fix_prec().")
+
+    def change(x: Any) -> Any:
+        value, trained = x.child.float_prec(), _is_trained(x)
+        return value.with_grad(trained) if isinstance(value, Link) else value.requires_grad_(trained)
+
+    _convert(subject, change, _is_encoded)
+    for tensor in tensors_of(subject):
+        vars(tensor).pop("_was_trained", None)
+    return subject
+
+
+def share(subject: Subject, *workers: Worker, requires_grad: bool = False, **options: Any) -> Subject:
+    """Split into secret shares among the workers."""
+    in_module = isinstance(subject, nn.Module)
+
+    def change(x: Any) -> Link:
+        tracked = requires_grad and (not in_module or _is_trained(x))
+        return conversions.share(bare(x), *workers, requires_grad=tracked, **options)
+
+    return _convert(subject, change, _is_float)
+
+
+def tag(tensor: Tensor, *tags: str) -> Tensor:
+    """Add tags for ``worker.search`` to find."""
+    if not all(isinstance(text, str) for text in tags):
+        raise GradsightError("Tags are strings: x.tag('#images', '#train').")
+    note = note_of(bare(tensor))
+    return _annotate(tensor, note.tags | frozenset(tags), note.description)
+
+
+def describe(tensor: Tensor, description: str) -> Tensor:
+    if not isinstance(description, str):
+        raise GradsightError(f"A description is a string, not a {type(description).__name__}.")
+    return _annotate(tensor, note_of(bare(tensor)).tags, description)
+
+
+def _annotate(tensor: Tensor, tags: frozenset[str], description: str | None) -> Tensor:
+    if isinstance(bottom(tensor), (PointerTensor, MultiPointerTensor)):
+        bottom(tensor).annotate(tags, description)
+    note = note_of(bare(tensor))
+    note.tags, note.description = tags, description
+    return tensor
+
+
+def duplicate(subject: Subject) -> Subject:
+    """An independent copy, where the original is."""
+    if isinstance(subject, nn.Module):
+        return copy.deepcopy(subject)
+    return subject.detach().clone().requires_grad_(subject.requires_grad)

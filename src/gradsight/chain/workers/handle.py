@@ -1,0 +1,161 @@
+"""A client's handle on a worker, whatever carries its messages."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from importlib import import_module
+from typing import Any, Self
+
+from gradsight.chain import wire
+from gradsight.chain.notes import Id
+from gradsight.errors import GradsightError
+
+Resolver = Callable[[dict[str, Any]], "Worker"]
+_RESOLVER: ContextVar[Resolver | None] = ContextVar("resolver", default=None)
+_OPENED: weakref.WeakValueDictionary[int, "Worker"] = weakref.WeakValueDictionary()
+
+
+@contextmanager
+def resolving(resolver: Resolver) -> Iterator[None]:
+    """Say how the pointers that are deserialised inside find their workers."""
+    token = _RESOLVER.set(resolver)
+    try:
+        yield
+    finally:
+        _RESOLVER.reset(token)
+
+
+def resolve(address: dict[str, Any]) -> "Worker":
+    return (_RESOLVER.get() or opened)(address)
+
+
+def opened(address: dict[str, Any], identity: str | None = None) -> "Worker":
+    """A handle that the user made in this process. A client never connects to an address that it was only sent."""
+    found = [worker for worker in list(_OPENED.values()) if worker.uid == address["uid"] and not worker.closed]
+    if not found:
+        raise GradsightError(f"Worker {address['id']!r:.60} is not connected to this process. Connect to it first.")
+    return next((worker for worker in found if worker.identity == identity), found[0])
+
+
+class Worker:
+    """`identity` is who we are to the worker. `uid` tells apart two workers of one `id`."""
+
+    id: str
+    uid: str
+    identity: str
+    timeout: float
+    message_bytes: int
+    is_virtual = False
+    closed = False
+    bytes_sent = bytes_received = 0
+
+    @property
+    def address(self) -> dict[str, Any]:
+        return {"id": self.id, "uid": self.uid}
+
+    def exchange(self, message: bytes) -> bytes | memoryview:
+        raise NotImplementedError
+
+    def release(self, key: int) -> None:
+        """Let go of one pointer to `key`. Never raises or waits, so a finaliser may call it."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Disconnect. The worker frees this connection's objects."""
+        raise NotImplementedError
+
+    def announce(self) -> None:
+        """Let deserialised pointers find this handle."""
+        _OPENED[id(self)] = self
+
+    def request(self, kind: str, /, **fields: Any) -> Any:
+        if self.closed:
+            raise GradsightError(f"The connection to worker {self.id!r} is closed, and its objects are gone.")
+        message = wire.encode((kind, fields))
+        if len(message) > self.message_bytes:
+            raise GradsightError(
+                f"A message of {len(message):,} bytes is over worker {self.id!r}'s limit of {self.message_bytes:,}. "
+                "Send the tensor in parts, or have the worker's owner raise the limit."
+            )
+        answer = self.exchange(message)
+        self.bytes_sent += len(message)
+        self.bytes_received += len(answer)
+        try:
+            with resolving(_RESOLVER.get() or (lambda address: opened(address, self.identity))):
+                met, reply = wire.deserialize(answer)
+        except (GradsightError, TypeError, ValueError) as error:
+            raise GradsightError(f"Cannot read the reply of worker {self.id!r}: {error}") from None
+        if not met:
+            text = "".join(letter if letter.isprintable() else " " for letter in str(reply)[:2000])
+            raise GradsightError(f"Worker {self.id!r}: {text}")
+        return reply
+
+    def search(self, *query: Id | Iterable[Id]) -> list[Any]:
+        """Pointers to the worker's data and to your objects there that have all these tags, or this id."""
+        terms = [term for part in query for term in ([part] if isinstance(part, (int, str)) else part)]
+        pointer = import_module("gradsight.chain.pointer").PointerTensor  # which imports this module
+        return [pointer.to_held(self, held).wrap() for held in self.request("search", terms=terms)]
+
+    def clear_objects(self) -> Self:
+        """Drop your objects there."""
+        self.request("clear")
+        return self
+
+    @property
+    def _objects(self) -> Mapping[Id, Any]:
+        """The objects that you can reach there, by id. Looking one up fetches a copy."""
+        return ObjectView(lambda: self.request("list"), lambda id: self.request("peek", id=id))
+
+    def add_worker(self, worker: "Worker") -> Self:
+        """Does nothing but check its argument: workers find each other when they need to."""
+        if not isinstance(worker, Worker):
+            raise GradsightError(f"Expected a worker, not a {type(worker).__name__}.")
+        return self
+
+    def add_workers(self, workers: Iterable["Worker"]) -> Self:
+        for worker in workers:
+            self.add_worker(worker)
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Worker) and other.uid == self.uid
+
+    def __hash__(self) -> int:
+        return hash(self.uid)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} id:{self.id}>"
+
+
+class ObjectView(Mapping[Id, Any]):
+    """A live, read-only view of a store, which keeps nothing in it alive."""
+
+    def __init__(self, ids: Callable[[], Iterable[Id]], look_up: Callable[[Id], Any]) -> None:
+        self._ids, self._look_up = ids, look_up
+
+    def __iter__(self) -> Iterator[Id]:
+        return iter(dict.fromkeys(self._ids()))
+
+    def __len__(self) -> int:
+        return len(set(self._ids()))
+
+    def __contains__(self, id: object) -> bool:
+        return isinstance(id, (int, str)) and id in self._ids()
+
+    def __getitem__(self, id: Id) -> Any:
+        if id not in self:
+            raise KeyError(id)
+        return self._look_up(id)
+
+    def __repr__(self) -> str:
+        return f"<objects {list(self)}>"

@@ -1,0 +1,90 @@
+"""A worker inside this process."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Self
+
+from torch import Tensor
+
+from gradsight.chain.notes import Id, fresh_id
+from gradsight.chain.workers.handle import ObjectView, Worker, opened
+from gradsight.chain.workers.host import Host
+from gradsight.chain.workers.policy import Limits, Policy
+from gradsight.errors import GradsightError
+
+
+class VirtualWorker(Worker):
+    """Takes the same messages as a real worker, by a function call. It keeps no secret from this process.
+
+    `data` is offered to `search`; `private` is too, but leaves only as `policy` allows. `hook`, `is_client_worker`
+    and `verbose` are accepted for code written for PySyft, and have no effect.
+    """
+
+    is_virtual = True
+
+    def __init__(
+        self,
+        hook: object = None,
+        id: Id | None = None,
+        data: Iterable[Tensor] | None = None,
+        *,
+        private: Iterable[Tensor] = (),
+        policy: Policy | None = None,
+        limits: Limits | None = None,
+        is_client_worker: bool = False,
+        verbose: bool = False,
+    ) -> None:
+        if isinstance(hook, str):
+            raise GradsightError(f"The first argument is the hook. Write VirtualWorker(id={hook!r}).")
+        host = Host(f"worker{fresh_id() % 10**6}" if id is None else id, policy, limits)  # type: ignore[arg-type]
+        host.connect = partial(_connect, host.id)
+        self._attach(host, "me")
+        self.load_data(() if data is None else data)
+        self.load_data(private, private=True)
+        self.announce()
+
+    def _attach(self, host: Host, identity: str) -> None:
+        self.host, self._session = host, host.open(identity)
+        self.id, self.uid, self.identity = host.id, host.uid, identity
+        self.timeout, self.message_bytes = host.limits.timeout, host.limits.message_bytes
+
+    def as_client(self, identity: str) -> "VirtualWorker":
+        """A second connection to this worker, under another identity."""
+        other = object.__new__(VirtualWorker)
+        other._attach(self.host, identity)
+        return other
+
+    def load_data(self, data: Iterable[Tensor], private: bool = False) -> None:
+        for tensor in [data] if isinstance(data, Tensor) else data:
+            self.host.add_data(tensor, private=private)
+
+    def exchange(self, message: bytes) -> bytes:
+        return self.host.serve(message, self._session)
+
+    def release(self, key: int) -> None:
+        self.host.store.release(key, self._session)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.host.close(self._session)
+
+    def clear_objects(self) -> Self:
+        """Empty the worker, its own data included."""
+        self.host.store.clear()
+        return self
+
+    @property
+    def _objects(self) -> Mapping[Id, Any]:
+        """Every stored object itself, by id."""
+        entries = self.host.store.entries
+        return ObjectView(
+            lambda: [entry.id for entry in entries()],
+            lambda id: next(entry.value for entry in reversed(entries()) if entry.id == id),
+        )
+
+
+def _connect(identity: str, address: dict[str, Any]) -> Worker:
+    """A virtual worker has no certificate, so it reaches a real one over this process's connection."""
+    worker = opened(address)
+    return worker.as_client(identity) if isinstance(worker, VirtualWorker) else worker
