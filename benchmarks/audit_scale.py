@@ -36,7 +36,7 @@ def _in_own_process(count: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         images = np.load(Path(__file__).parents[1] / "tests" / "suites" / "fashion_test.npz")
         for name in ("x", "y"):  # both sizes repeat the same examples, so they are equally hard
-            np.save(Path(folder, f"{name}.npy"), images[name][np.arange(count) % EXAMPLES])
+            np.save(Path(folder, f"{name}.npy"), images[name][np.arange(count) % EXAMPLES % len(images[name])])
         command = [sys.executable, "-m", "benchmarks.audit_scale", folder]
         return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from gradsight import __version__
 from gradsight.robustness.classifier import Classifier
 from gradsight.robustness.custody import Custody
-from gradsight.robustness.generators import seeded
+from gradsight.intercept.seeding import seeded
 from gradsight.robustness.result import Settings
 from gradsight.robustness.sources import raw_bytes
 

@@ -16,7 +16,7 @@ from gradsight.robustness.classifier import adapt
 from gradsight.robustness.custody import Custody
 from gradsight.robustness.examination import Examination
 from gradsight.robustness.forms import check_labels_fit
-from gradsight.robustness.generators import seeded
+from gradsight.intercept.seeding import seeded
 from gradsight.robustness.inputs import Inputs
 from gradsight.robustness.ledger import Batch
 from gradsight.robustness.result import Remarks, Settings

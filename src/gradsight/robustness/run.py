@@ -9,7 +9,7 @@ import torch
 
 from gradsight.errors import GradsightError
 from gradsight.robustness.custody import Custody
-from gradsight.robustness.generators import seeded
+from gradsight.intercept.seeding import seeded
 from gradsight.robustness.identity import Identity, identify
 from gradsight.robustness.job import Job, Subject
 from gradsight.robustness.ledger import Batch, Ledger

@@ -70,7 +70,7 @@ def command(
     from gradsight.report.audit import write_report
     from gradsight.report.terminal import plain_warnings, progress
     from gradsight.robustness.folder import RunFolder
-    from gradsight.robustness.generators import seeded
+    from gradsight.intercept.seeding import seeded
     from gradsight.robustness.job import Subject
     from gradsight.robustness.ranks import joined_ranks
     from gradsight.robustness.run import follow, lead
