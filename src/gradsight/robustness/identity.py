@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from gradsight import __version__
+from gradsight.intercept.seeding import seeded
 from gradsight.robustness.classifier import Classifier
 from gradsight.robustness.custody import Custody
-from gradsight.intercept.seeding import seeded
 from gradsight.robustness.result import Settings
 from gradsight.robustness.sources import raw_bytes
 

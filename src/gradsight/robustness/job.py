@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from gradsight.attacks.threat import Threat
 from gradsight.errors import GradsightError
+from gradsight.intercept.seeding import seeded
 from gradsight.robustness.classifier import adapt
 from gradsight.robustness.custody import Custody
 from gradsight.robustness.examination import Examination
 from gradsight.robustness.forms import check_labels_fit
-from gradsight.intercept.seeding import seeded
 from gradsight.robustness.inputs import Inputs
 from gradsight.robustness.ledger import Batch
 from gradsight.robustness.result import Remarks, Settings

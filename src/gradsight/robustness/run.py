@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from gradsight.errors import GradsightError
-from gradsight.robustness.custody import Custody
 from gradsight.intercept.seeding import seeded
+from gradsight.robustness.custody import Custody
 from gradsight.robustness.identity import Identity, identify
 from gradsight.robustness.job import Job, Subject
 from gradsight.robustness.ledger import Batch, Ledger

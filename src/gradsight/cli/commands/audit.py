@@ -67,10 +67,10 @@ def command(
     _check_usage(model, data, eps, demo, fail_under)
 
     from gradsight import loading
+    from gradsight.intercept.seeding import seeded
     from gradsight.report.audit import write_report
     from gradsight.report.terminal import plain_warnings, progress
     from gradsight.robustness.folder import RunFolder
-    from gradsight.intercept.seeding import seeded
     from gradsight.robustness.job import Subject
     from gradsight.robustness.ranks import joined_ranks
     from gradsight.robustness.run import follow, lead
