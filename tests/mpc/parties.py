@@ -8,6 +8,7 @@ import torch
 from gradsight.mpc import OPERATIONS, Dealer, Mailbox, Party, Secret, Stream, split
 
 UNIT = 1 << 16
+MEMORY = 1 << 30
 
 
 class Recording:
@@ -37,8 +38,8 @@ def shares_of(integers, count):
 
 def among(count, protocol, *inputs, unit=UNIT):
     """Each party's result of ``protocol(party, *shares)``, and the parties."""
-    dealer, mailboxes = Dealer(count), [Mailbox() for _ in range(count)]
-    parties = [Party(i, count, dealer.keys[i], 0, Recording(i, mailboxes, dealer), unit) for i in range(count)]
+    dealer, mailboxes = Dealer(count, MEMORY), [Mailbox(MEMORY) for _ in range(count)]
+    parties = [Party(i, count, dealer.keys[i], 0, Recording(i, mailboxes, dealer), unit, MEMORY) for i in range(count)]
     shares = [shares_of(integers, count) for integers in inputs]
 
     def play(party):

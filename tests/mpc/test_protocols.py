@@ -7,7 +7,7 @@ import torch
 from gradsight import GradsightError
 from gradsight.mpc import Dealer, Stream, protocols, split
 from gradsight.mpc.bilinear import ELEMENTWISE, MATMUL
-from tests.mpc.parties import among, opened
+from tests.mpc.parties import MEMORY, among, opened
 
 COUNTS = pytest.mark.parametrize("count", [2, 3, 5])
 
@@ -85,7 +85,7 @@ def test_streams_of_different_steps_share_no_word():
 
 
 def test_the_dealer_never_deals_a_mask_twice():
-    dealer = Dealer(2)
+    dealer = Dealer(2, MEMORY)
     dealt = [dealer.deal(step, "truncation", (100, 4))[0] for step in (3, 3, 4)]
     assert np.unique(dealt).size == 300
     with pytest.raises(GradsightError, match="never deals the same masks twice"):

@@ -13,6 +13,7 @@ from gradsight.chain.link import Link
 from gradsight.chain.logged import LoggingTensor
 from gradsight.chain.multi import MultiPointerTensor, combine_pointers
 from gradsight.chain.pointer import PointerTensor
+from gradsight.chain.sharing import AdditiveSharingTensor, OutOfRangeError, count_traffic, dry_run, secure_average
 from gradsight.chain.verbs import fix_prec, float_prec, get, large_prec, send, share, tag
 from gradsight.chain.wire import deserialize, register, serialize
 from gradsight.chain.workers import messages as _messages  # noqa: F401  (registers what workers answer)
@@ -23,6 +24,7 @@ from gradsight.chain.workers.virtual import VirtualWorker
 from gradsight.intercept import Call
 
 __all__ = [
+    "AdditiveSharingTensor",
     "AutogradTensor",
     "BaseDataset",
     "Call",
@@ -35,13 +37,16 @@ __all__ = [
     "Link",
     "LoggingTensor",
     "MultiPointerTensor",
+    "OutOfRangeError",
     "PointerTensor",
     "Policy",
     "TorchHook",
     "VirtualWorker",
     "WebsocketClientWorker",
     "combine_pointers",
+    "count_traffic",
     "deserialize",
+    "dry_run",
     "federate",
     "fix_prec",
     "float_prec",
@@ -50,6 +55,7 @@ __all__ = [
     "is_fixed_point",
     "large_prec",
     "register",
+    "secure_average",
     "send",
     "serialize",
     "share",

@@ -35,6 +35,7 @@ CASTS = {
 }
 _SHAPED_LIKE = {"view_as": Tensor.view, "reshape_as": Tensor.reshape, "expand_as": Tensor.expand}
 _SCALARS = (Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__)
+_NUMPY_WORDS = {"axis": "dim", "keepdims": "keepdim"}
 _ALIASES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("truediv", "true_divide", "divide", "div"), torch.div),
     **dict.fromkeys(("concat", "concatenate"), torch.cat),
@@ -54,6 +55,10 @@ _ALIASES: dict[str, Callable[..., Any]] = {
     "or": torch.logical_or,
     "xor": torch.logical_xor,
     "invert": torch.logical_not,
+    "special_erf": torch.erf,
+    "special_expit": torch.sigmoid,
+    "special_softmax": torch.softmax,
+    "special_log_softmax": torch.log_softmax,
     "zero": torch.zeros_like,
     "fill": torch.full_like,
 }
@@ -98,7 +103,7 @@ def cast_dtype(call: Call) -> torch.dtype | None:
 def canonical(call: Call) -> Call:
     """The same computation out of place, under PyTorch's main name for it, with its operands in order."""
     func, name, args = call.func, call.name, call.args
-    kwargs = {key: value for key, value in call.kwargs.items() if key not in ("inplace", "out")}
+    kwargs = {_NUMPY_WORDS.get(key, key): value for key, value in call.kwargs.items() if key not in ("inplace", "out")}
     for position, keys in enumerate((("input", "tensors"), ("other", "exponent"))):
         for key in keys:
             if len(args) == position and key in kwargs:

@@ -1,11 +1,11 @@
-"""Protocols on additive shares modulo 2^64, for semi-honest parties and a dealer. Knows nothing of chains or sockets."""
+"""Protocols on additive shares modulo 2^64, for semi-honest parties and a dealer. Knows nothing of chains."""
 
 from gradsight.mpc.dealer import Dealer
-from gradsight.mpc.mailbox import Mailbox, StepAbandoned
+from gradsight.mpc.mailbox import Mailbox
 from gradsight.mpc.operations import OPERATIONS
 from gradsight.mpc.party import Network, Party
 from gradsight.mpc.randomness import Stream, Words, split
-from gradsight.mpc.ranges import EXP_CEILING, LARGEST_UNIT, Ranges
+from gradsight.mpc.ranges import EXP_CEILING, LARGEST_UNIT, Ranges, check_memory
 from gradsight.mpc.secret import Secret, align, join
 
 __all__ = [
@@ -18,10 +18,10 @@ __all__ = [
     "Party",
     "Ranges",
     "Secret",
-    "StepAbandoned",
     "Stream",
     "Words",
     "align",
+    "check_memory",
     "join",
     "split",
 ]

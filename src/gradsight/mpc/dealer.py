@@ -5,6 +5,7 @@ masks, every party but the last still draws its share, and the last party is sen
 draws in the same order as its protocol in `protocols`.
 """
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from gradsight.errors import GradsightError
 from gradsight.mpc.bilinear import Bilinear
 from gradsight.mpc.bits import bit_planes, spread
 from gradsight.mpc.randomness import Stream, Words, fresh_key
+from gradsight.mpc.ranges import check_memory
 
 Shape = Sequence[int]
 TREE_LEVELS = (16, 8, 4, 2, 1)  # nodes on each level of the borrow tree, above its 32 leaves of two bits
@@ -29,15 +31,21 @@ def unsigned_quotient(words: Words, divisor: int) -> Words:
 class _Deal:
     """One order being prepared."""
 
-    def __init__(self, streams: list[Stream]) -> None:
-        self.streams = streams
+    def __init__(self, streams: list[Stream], memory_bytes: int) -> None:
+        self.streams, self.memory_bytes = streams, memory_bytes
         self.remainders: list[Words] = []
 
     def random(self, shape: Shape, combine: np.ufunc = np.add) -> Words:
+        check_memory(math.prod(shape), self.memory_bytes)
         total = self.streams[0].draw(shape)
         for stream in self.streams[1:]:
             combine(total, stream.draw(shape), out=total)
         return total
+
+    def product_of_masks(self, described: Any, x_shape: Shape, y_shape: Shape, combine: np.ufunc = np.add) -> Words:
+        product = Bilinear(*described)
+        check_memory(product.words_needed(x_shape, y_shape), self.memory_bytes)
+        return product.on_words(self.random(x_shape, combine), self.random(y_shape, combine))
 
     def give(self, value: Words, remove: np.ufunc = np.subtract) -> None:
         for stream in self.streams[:-1]:
@@ -56,17 +64,16 @@ def _truncation(deal: _Deal, size: int, divisor: int, bias: Words | None = None)
 
 
 def _triple(deal: _Deal, product: Any, x_shape: Shape, y_shape: Shape) -> None:
-    deal.give(Bilinear(*product).on_words(deal.random(x_shape), deal.random(y_shape)))
+    deal.give(deal.product_of_masks(product, x_shape, y_shape))
 
 
 def _truncated_triple(deal: _Deal, product: Any, x_shape: Shape, y_shape: Shape, divisor: int) -> None:
-    bias = -Bilinear(*product).on_words(deal.random(x_shape), deal.random(y_shape)).reshape(-1)
+    bias = -deal.product_of_masks(product, x_shape, y_shape).reshape(-1)
     _truncation(deal, bias.size, divisor, bias)
 
 
 def _mirrored_triple(deal: _Deal, product: Any, x_shape: Shape, y_shape: Shape, divisor: int) -> None:
-    a, b = (deal.random(shape, np.subtract) for shape in (x_shape, y_shape))
-    bias = Bilinear(*product).on_words(a, b).reshape(-1)
+    bias = deal.product_of_masks(product, x_shape, y_shape, np.subtract).reshape(-1)
     bias <<= 1
     _truncation(deal, bias.size, 2 * divisor, bias)
 
@@ -99,7 +106,8 @@ _RECIPES: dict[str, Callable[..., None]] = {
 class Dealer:
     """Serves one group of parties. Steps only count up and streams only move on, so nothing is dealt twice."""
 
-    def __init__(self, parties: int) -> None:
+    def __init__(self, parties: int, memory_bytes: int) -> None:
+        self._memory_bytes = memory_bytes
         self.keys = [fresh_key() for _ in range(parties)]
         self._step = -1
         self._streams: list[Stream] = []
@@ -112,6 +120,6 @@ class Dealer:
                 raise GradsightError(f"The dealer is past step {step}, and never deals the same masks twice.")
             if step > self._step:
                 self._step, self._streams = step, [Stream(key, step) for key in self.keys]
-            deal = _Deal(self._streams)
+            deal = _Deal(self._streams, self._memory_bytes)
             _RECIPES[recipe](deal, *sizes)
             return deal.remainders

@@ -1,7 +1,7 @@
 """The operations that parties run on secrets, under PyTorch's names and with its arguments."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,10 @@ import torch
 from gradsight.errors import GradsightError
 from gradsight.mpc import functions, selection
 from gradsight.mpc.bilinear import MATMUL, Bilinear
+from gradsight.mpc.ranges import check_memory
 from gradsight.mpc.secret import Operand, Secret, align, encode, is_whole, join
 
-Dims = int | Sequence[int] | None
+Dims = int | tuple[int, ...] | list[int] | None
 
 
 def _add(x: Operand, other: Operand) -> Secret:
@@ -43,9 +44,10 @@ def _div(x: Any, other: Any, rounding_mode: str | None = None) -> Secret:
 
 
 def _bilinear(product: Bilinear, x: Any, y: Any) -> Secret:
-    if isinstance(x, Secret) and isinstance(y, Secret):
-        return x.times(y, max(x.scale, y.scale), product)
     secret, public = (x, y) if isinstance(x, Secret) else (y, x)
+    check_memory(product.words_needed(x.shape, y.shape), secret.party.memory_bytes)
+    if isinstance(public, Secret):
+        return x.times(y, max(x.scale, y.scale), product)
     scale = 1 if is_whole(public) else secret.unit
     integers = encode(public, scale)
     result = secret.map(lambda share: product(share, integers) if secret is x else product(integers, share))
@@ -57,6 +59,7 @@ def _layer(product: Bilinear, x: Any, weight: Any, bias: Any) -> Secret:
     if isinstance(x, Secret) or isinstance(weight, Secret):
         result = _bilinear(product, x, weight)
         return result if bias is None else result + bias
+    check_memory(product.words_needed(x.shape, weight.shape), bias.party.memory_bytes)
     return bias + product(x.double(), weight.double())
 
 
@@ -76,6 +79,14 @@ def _conv2d(
     x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
 ) -> Secret:
     return _layer(Bilinear("conv2d", (None, stride, padding, dilation, groups)), x, weight, _per_channel(bias))
+
+
+def _where(condition: Any, x: Operand, other: Operand) -> Secret:
+    if isinstance(condition, Secret) and not condition.is_bit:
+        condition = selection.differs(condition, 0)
+    *_, yes, no = align(condition, x, other) if isinstance(condition, Secret) else align(x, other)
+    chosen = no + (yes - no) * (condition if isinstance(condition, Secret) else condition != 0)
+    return chosen.read_as(no.scale, yes.is_bit and no.is_bit)
 
 
 def _sum(x: Secret, dim: Dims = None, keepdim: bool = False) -> Secret:
@@ -180,6 +191,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "ge": lambda x, other: selection.negated(selection.less(x, other)),
     "ne": lambda x, other: selection.differs(x, other),
     "eq": lambda x, other: selection.negated(selection.differs(x, other)),
+    "where": _where,
     "relu": functions.relu,
     "abs": functions.absolute,
     "maximum": lambda x, other: selection.maximum(x, other),

@@ -8,11 +8,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from gradsight.errors import GradsightError
 from gradsight.mpc.randomness import Stream, Words
 
 
 class Network(Protocol):
-    """How a party reaches the others. Parties are numbered from 0. Neither side may change words once they are sent."""
+    """How a party reaches the others. Parties are numbered from 0. Words that were sent must not be changed."""
 
     def send(self, rank: int, words: Words) -> None: ...
 
@@ -23,7 +24,10 @@ class Network(Protocol):
 
 @dataclass
 class Party:
-    """`unit` is the integer that stands for 1.0 in results. The last three fields count what the step has cost so far."""
+    """`key` is shared with the dealer, or empty without one. `unit` is the integer that stands for 1.0 in results.
+
+    The last three fields count what the step has cost so far.
+    """
 
     rank: int
     count: int
@@ -31,6 +35,7 @@ class Party:
     step: int
     network: Network
     unit: int
+    memory_bytes: int
     rounds: int = 0
     sent_bytes: int = 0
     dealt_bytes: int = 0
@@ -49,6 +54,8 @@ class Party:
 
     def order(self, recipe: str, *sizes: Any) -> None:
         """Start a protocol. Its `random` and `dealt` calls follow in the order of the dealer's recipe."""
+        if not self.key:
+            raise GradsightError("This needs a dealer. Pass crypto_provider=, a further worker, to share().")
         if self.rank == self.count - 1:
             self._remainders = deque(self.network.ask_dealer(recipe, sizes))
             self.dealt_bytes += sum(words.nbytes for words in self._remainders)

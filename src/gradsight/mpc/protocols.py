@@ -16,7 +16,7 @@ _SIGNS_AT_ONCE = 1 << 19  # bounds memory and message size; more comparisons tha
 
 
 def truncate(party: Party, x: Words, divisor: int) -> Words:
-    """Shares of ``x / divisor``, rounded up or down at random without bias. Never wraps while ``|x| < 2^62 - divisor``."""
+    """Shares of ``x / divisor``, rounded at random without bias. Never wraps while ``|x| < 2^62 - divisor``."""
     party.order("truncation", x.size, divisor)
     return _finish_truncation(party, x, divisor)
 
@@ -41,7 +41,7 @@ def _finish_truncation(party: Party, x: Words, divisor: int) -> Words:
 
 
 def multiply(party: Party, product: Bilinear, x: Words, y: Words, divisor: int = 1) -> Words:
-    """Shares of ``product(x, y) / divisor``. Exact modulo 2^64 for divisor 1; otherwise the product must be below 2^61."""
+    """Shares of ``product(x, y) / divisor``. Exact in the ring for divisor 1; else the product must be below 2^61."""
     sizes = (tuple(product), x.shape, y.shape)
     if divisor == 1:
         party.order("triple", *sizes)

@@ -35,7 +35,7 @@ class Stream:
 
 
 def split(values: Words, parties: int) -> tuple[list[bytes], Words]:
-    """Additive shares of `values`: a fresh key that stands for the share of each party but the last, and the last share."""
+    """Additive shares of `values`: a fresh key in place of each share but the last, and the last share."""
     keys = [fresh_key() for _ in range(parties - 1)]
     last = np.array(values, order="C")
     for key in keys:

@@ -2,9 +2,18 @@
 
 from dataclasses import dataclass
 
+from gradsight.errors import GradsightError
+
 EXP_CEILING = 19.0
 DIVISOR_CEILING = 1e7
 LARGEST_UNIT = 1 << 24
+
+
+def check_memory(words: int, limit_bytes: int) -> None:
+    if 8 * words > limit_bytes:
+        raise GradsightError(
+            f"This needs {8 * words:,} bytes, over the memory limit of {limit_bytes:,}. Use a smaller batch."
+        )
 
 
 def fraction_bits(unit: int) -> int:

@@ -1,13 +1,15 @@
 """Exact comparisons, and what is built from them: extremes, their positions, and max pooling."""
 
-from collections.abc import Sequence
+import math
 
 import torch
 from torch.nn import functional
 
 from gradsight.errors import GradsightError
+from gradsight.mpc.ranges import check_memory
 from gradsight.mpc.secret import Operand, Secret, align, join
 
+Pair = int | tuple[int, ...] | list[int]
 _BELOW_ALL = -(1 << 61)  # no value in range is lower, and differences with it still have a sign
 
 
@@ -68,17 +70,17 @@ def _need_candidates(rows: Secret) -> None:
         raise GradsightError("An empty tensor has no largest or smallest element.")
 
 
-def _pair(option: int | Sequence[int]) -> tuple[int, int]:
+def _pair(option: Pair) -> tuple[int, int]:
     values = [option] if isinstance(option, int) else option
     return values[0], values[-1]
 
 
 def max_pool2d(
     x: Secret,
-    kernel_size: int | Sequence[int],
-    stride: int | Sequence[int] | None = None,
-    padding: int | Sequence[int] = 0,
-    dilation: int | Sequence[int] = 1,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Pair = 0,
+    dilation: Pair = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Secret | tuple[Secret, Secret]:
@@ -87,6 +89,7 @@ def max_pool2d(
     one_image = torch.zeros([1] * (len(x.shape) - 2) + list(x.shape[-2:]))
     size = functional.max_pool2d(one_image, kernel_size, stride, padding, dilation, ceil_mode).shape[-2:]
     axes = list(zip(size, x.shape[-2:], *map(_pair, (kernel_size, stride, padding, dilation)), strict=True))
+    check_memory(x.share.numel() * math.prod(_pair(kernel_size)) // math.prod(_pair(stride)), x.party.memory_bytes)
 
     def windows(image: torch.Tensor, fill: int) -> torch.Tensor:
         for axis, (count, length, kernel, step, before, gap) in enumerate(axes, len(x.shape) - 2):

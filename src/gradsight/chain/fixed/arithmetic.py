@@ -96,10 +96,11 @@ def _pow(fixed: Any, a: Any, exponent: Any) -> Any:
         return NotImplemented
     if exponent == 0:
         return torch.ones_like(a)
-    if abs(exponent) != 0.5 and exponent != int(exponent):
+    if not float(2 * exponent).is_integer():
         return NotImplemented
-    power = a.sqrt() if abs(exponent) == 0.5 else whole_power(a, int(abs(exponent)))
-    return power if exponent > 0 else power.reciprocal()
+    if exponent != int(exponent):
+        return whole_power(a.sqrt() if exponent > 0 else a.rsqrt(), int(abs(2 * exponent)))
+    return whole_power(a if exponent > 0 else a.reciprocal(), int(abs(exponent)))  # a small power would lose its digits
 
 
 def _conv2d(

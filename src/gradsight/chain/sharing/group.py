@@ -1,0 +1,197 @@
+"""The coordinator's side of a group of parties: it tells them what to do next, and holds only handles."""
+
+import itertools
+import os
+import secrets
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from gradsight.chain.pointer import Hold, PointerTensor
+from gradsight.chain.sharing import traffic
+from gradsight.chain.sharing.custody import parcels
+from gradsight.chain.sharing.seat import MOST_PARTIES, STOPPED_BY_PEER
+from gradsight.chain.sharing.shares import ONE_STEP, Operand, Shares, catch_up
+from gradsight.chain.sharing.steps import SILENT, WRITES
+from gradsight.chain.wire import Ref
+from gradsight.chain.workers.handle import Worker
+from gradsight.chain.workers.host import PROTOCOL
+from gradsight.errors import GradsightError
+from gradsight.intercept import Call, current_site, map_tensors, tensors_in
+
+
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MOST_PARTIES, "gradsight-party")
+
+
+class Group:
+    """Parties, in the order of their ids, and perhaps a dealer."""
+
+    def __init__(self, parties: Sequence[Worker], dealer: Worker | None) -> None:
+        self.parties, self.dealer = tuple(parties), dealer
+        self.members = [worker.id for worker in (*parties, *([dealer] if dealer else []))]
+        self._name, self._numbers = secrets.token_hex(16), itertools.count()
+        self._addresses = [party.address for party in parties]
+        if dealer:
+            dealer.request("mpc.deal_for", group=self._name, parties=self.members[:-1])
+        self._ask_all("mpc.join", lambda _: {"parties": self._addresses, "dealer": dealer and dealer.address})
+
+    @classmethod
+    def of(cls, workers: Sequence[Worker], dealer: Worker | None) -> Self:
+        """The group of these connections, formed on first use."""
+        everyone = [*workers, *([] if dealer is None else [dealer])]
+        if not all(isinstance(worker, Worker) for worker in everyone):
+            raise GradsightError("The parties and the crypto_provider must be workers.")
+        names = [worker.id for worker in everyone]
+        if not 2 <= len(workers) <= MOST_PARTIES or len(set(names)) < len(names):
+            raise GradsightError(
+                f"Sharing needs 2 to {MOST_PARTIES} parties with different ids, and a crypto_provider that is none of "
+                f"them. Got the parties {names[: len(workers)]} and the crypto_provider {dealer and dealer.id!r}."
+            )
+        if len({worker.is_virtual for worker in everyone}) > 1:
+            raise GradsightError(f"A real worker cannot reach a virtual one. Make all of {names} real, or all virtual.")
+        parties = sorted(workers, key=lambda worker: str(worker.id))
+        with ONE_STEP:
+            known, key = vars(parties[0]).setdefault("_groups", {}), (*map(id, parties), id(dealer))
+            if key not in known:
+                known[key] = cls(parties, dealer)
+            return known[key]
+
+    def describe(self) -> str:
+        dealer = f"; dealer {self.dealer.id}" if self.dealer else ""
+        return ", ".join(str(party.id) for party in self.parties) + dealer
+
+    def _ask_all(
+        self,
+        kind: str,
+        fields: Callable[[int], dict[str, Any]],
+        adopt: Callable[[Worker, Any], Any] = lambda party, reply: reply,
+        silent: bool = True,
+    ) -> list[Any]:
+        """Every party's reply, or the error at the root of all others. `adopt` sees that nothing is left behind."""
+        for worker in self.parties:
+            if worker.closed:
+                raise GradsightError(f"The connection to party {worker.id!r} is closed, and its shares are gone.")
+
+        def ask(party: Worker, request: dict[str, Any]) -> Any:
+            try:
+                return adopt(party, party.request(kind, group=self._name, **request))
+            except GradsightError as error:
+                return _Failure(str(error))
+
+        asks = [partial(ask, party, fields(rank)) for rank, party in enumerate(self.parties)]
+        with ONE_STEP:
+            if silent and self.parties[0].is_virtual:
+                replies = [ask() for ask in asks]
+            else:
+                others = [_threads(os.getpid()).submit(ask) for ask in asks[1:]]
+                replies = [asks[0](), *(other.result() for other in others)]
+        if failures := [reply for reply in replies if isinstance(reply, _Failure)]:
+            del replies
+            raise GradsightError(self._root_cause(failures))
+        return replies
+
+    def _root_cause(self, failures: list["_Failure"]) -> str:
+        """A party that waits for a silent member is silent too. Ask again, to tell them apart."""
+        if any("did not answer" in text for text in failures):
+            everyone = (*self.parties, *([self.dealer] if self.dealer else []))
+            failures = [text for text in _threads(os.getpid()).map(_roll_call, everyone) if text] or failures
+            return " ".join(failures)
+        return min(failures, key=lambda text: (STOPPED_BY_PEER in text, "lost party" in text))
+
+    def together(self, kind: str, fields: Callable[[int], dict[str, Any]]) -> list[Any]:
+        """Run a protocol of its own as the next step."""
+        with ONE_STEP:
+            number = next(self._numbers)
+            return self._ask_all(kind, lambda rank: {"number": number, **fields(rank)}, silent=False)
+
+    def share(self, integers: Tensor) -> Shares:
+        sent = parcels(integers, len(self.parties))
+        traffic.count(io_bytes=8 * integers.numel())
+        return Shares(self, integers.shape, self._ask_all("mpc.put", lambda rank: {"parcel": sent[rank]}, Hold))
+
+    def share_remote(self, pointer: PointerTensor) -> Shares:
+        owner = pointer.location
+        if owner.is_virtual != self.parties[0].is_virtual:
+            raise GradsightError(f"Worker {owner.id!r} and the parties must be all real, or all virtual.")
+        with ONE_STEP:
+            owner.request(
+                "mpc.scatter", group=self._name, key=pointer.key, parties=self._addresses, members=self.members
+            )
+            holds = self._ask_all("mpc.collect", lambda _: {"owner": owner.id}, Hold)
+        traffic.count(io_bytes=8 * pointer.numel())
+        return Shares(self, pointer.shape, holds)
+
+    def open(self, shares: Shares) -> Tensor:
+        first, *others = self._ask_all("mpc.open", lambda rank: {"key": shares.holds[rank].key})
+        traffic.count(io_bytes=first.nbytes * len(self.parties))
+        return sum(others, first)
+
+    def preview(self, call: Call) -> None:
+        """Sees each fixed-point call before it is broken into steps. Only a dry run looks."""
+
+    def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], unit: int) -> Any:
+        """Run an operation on the `Operand`s among the arguments. Returns one `Operand`, or a tuple of them."""
+        operands: list[Operand] = []
+
+        def refer(operand: Operand) -> Ref:
+            operands.append(operand)
+            return Ref(len(operands) - 1)
+
+        args, kwargs = map_tensors(refer, (args, kwargs), Operand)
+        silent = name in SILENT or (name == "add" and not any(operand.is_bit for operand in operands))
+        with ONE_STEP:
+            if name in WRITES:
+                catch_up()
+            holds = [operand.shares.holds for operand in operands]
+            order = {"number": next(self._numbers), "name": name, "unit": unit, "args": args, "kwargs": kwargs}
+
+            def fields(rank: int) -> dict[str, Any]:
+                return order | {"shares": [(h[rank].key, *x[1:]) for h, x in zip(holds, operands, strict=True)]}
+
+            try:
+                replies = self._ask_all("mpc.step", fields, _Outcome.adopt, silent)
+            except GradsightError as error:
+                raise GradsightError(f"{name} on shares failed ({current_site()}). {error}") from None
+        first = replies[0]
+        traffic.count(
+            first.rounds,
+            sum(reply.sent_bytes for reply in replies),
+            sum(reply.dealt_bytes for reply in replies),
+            sum(public.nbytes for public in tensors_in((args, kwargs))) * len(replies),
+        )
+        results = tuple(
+            Operand(Shares(self, shape, [reply.holds[place] for reply in replies]), scale, is_bit)
+            for place, (_, shape, scale, is_bit) in enumerate(first.results)
+        )
+        return results if first.several else results[0]
+
+
+class _Failure(str):
+    """An error's text. The error itself would keep the frames of its thread, and so the operands' shares, alive."""
+
+
+def _roll_call(worker: Worker) -> _Failure | None:
+    try:
+        worker.request("hello", protocol=PROTOCOL)
+    except GradsightError as error:
+        return _Failure(str(error))
+    return None
+
+
+class _Outcome(NamedTuple):
+    holds: list[Hold]
+    results: list[tuple[int, torch.Size, int, bool]]
+    several: bool
+    rounds: int
+    sent_bytes: int
+    dealt_bytes: int
+
+    @classmethod
+    def adopt(cls, party: Worker, reply: Any) -> "_Outcome":
+        return cls([Hold(party, key) for key, *_ in reply[0]], *reply)

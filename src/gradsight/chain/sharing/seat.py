@@ -1,0 +1,142 @@
+"""On a worker: its place as one party of a group, and its direct lines to the other parties and the dealer."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsight.chain.sharing.dealing import DEALINGS
+from gradsight.chain.sharing.membership import Memberships
+from gradsight.chain.workers.host import Host, handler
+from gradsight.chain.workers.store import Session
+from gradsight.errors import GradsightError
+from gradsight.mpc import Mailbox, Party, Words
+
+MOST_PARTIES = 256
+STOPPED_BY_PEER = "stopped, because"
+_SECONDS_BETWEEN_PINGS = 0.5
+# Virtual parties are threads. Taking turns spares them a fight for the interpreter's lock at every array operation.
+_TURN = threading.Lock()
+
+
+class Seat:
+    """Also the `mpc.Network` of the step that is running. Virtual peers are handed arrays without a copy."""
+
+    def __init__(self, host: Host, group: str, parties: list[dict[str, Any]], dealer: dict[str, Any] | None) -> None:
+        self.group, self.names = group, [address["id"] for address in parties]
+        if not 2 <= len(set(self.names)) == len(self.names) <= MOST_PARTIES or host.id not in self.names:
+            raise GradsightError(f"a group is 2 to {MOST_PARTIES} different workers, this one among them.")
+        self.rank, self.members = self.names.index(host.id), self.names + ([dealer["id"]] if dealer else [])
+        self.mailbox = Mailbox(host.limits.client_bytes)
+        self.delivery: tuple[str, Any, frozenset[str]] | None = None  # from an owner: its name, a share, its limits
+        self._host, self._parties, self._dealer = host, parties, dealer
+        self._key = host.peer(dealer).request("mpc.key", group=group) if dealer else b""
+        self._virtual = all(host.peer(address).is_virtual for address in parties if address["id"] != host.id)
+        self._step = -1
+        self.busy_with: int | None = None
+
+    @contextmanager
+    def playing(self, step: int, unit: int) -> Iterator[Party]:
+        """Take part in one step. If that fails here, the peers are told why instead of being left to wait."""
+        if step <= self._step:
+            raise GradsightError(f"step {step} is over, and its masks are never used again.")
+        self._step = self.busy_with = step
+        try:
+            with _TURN if self._virtual else nullcontext():
+                yield Party(self.rank, len(self.names), self._key, step, self, unit, self._host.limits.client_bytes)
+        except BaseException as error:
+            reason = str(error) if isinstance(error, GradsightError) else type(error).__name__
+            if STOPPED_BY_PEER not in reason:
+                self._tell_peers(reason)
+            raise
+        finally:
+            self.mailbox.end(step)
+            self.busy_with = None
+
+    def _tell_peers(self, reason: str) -> None:
+        for rank, name in enumerate(self.names):
+            if rank != self.rank and f"lost party {name!r}" not in reason:
+                with suppress(GradsightError):
+                    self._ask(rank, "mpc.abandon", step=self._step, reason=reason)
+
+    def _ask(self, rank: int, kind: str, **fields: Any) -> Any:
+        try:
+            peer: Any = self._host.peer(self._parties[rank])
+            if self._virtual and kind == "mpc.post":
+                return SEATS.find(peer.host, self.group).mailbox.post(self._step, self.rank, fields["words"])
+            tensors = {"words": torch.from_numpy(fields["words"])} if "words" in fields else {}
+            return peer.request(kind, group=self.group, **fields | tensors)
+        except GradsightError as error:
+            raise GradsightError(f"lost party {self.names[rank]!r}: {error}") from None
+
+    def send(self, rank: int, words: Words) -> None:
+        self._ask(rank, "mpc.post", step=self._step, words=words)
+
+    def receive(self, rank: int) -> Words:
+        timeout = self._host.limits.timeout
+        deadline = time.monotonic() + timeout
+        with self._out_of_turn():
+            while (words := self.mailbox.take(self._step, rank, _SECONDS_BETWEEN_PINGS)) is None:
+                if self._ask(rank, "mpc.ping") == self._step:  # it is only busy
+                    deadline = time.monotonic() + timeout
+                elif time.monotonic() > deadline:
+                    raise GradsightError(f"lost party {self.names[rank]!r}: it sent nothing for {timeout:g} s.")
+        return words
+
+    def _out_of_turn(self) -> AbstractContextManager[None]:
+        return _turn_passed() if self._virtual else nullcontext()
+
+    def ask_dealer(self, recipe: str, sizes: Sequence[Any]) -> list[Words]:
+        assert self._dealer is not None  # a party without a key never gets this far
+        dealer: Any = self._host.peer(self._dealer)
+        if dealer.is_virtual:
+            return DEALINGS.find(dealer.host, self.group).dealer.deal(self._step, recipe, sizes)
+        dealt = dealer.request("mpc.order", group=self.group, step=self._step, recipe=recipe, sizes=sizes)
+        return [words.numpy() for words in dealt]
+
+    def rank_of(self, session: Session) -> int:
+        if session.identity not in self.names:
+            raise GradsightError(f"{session.identity!r} is no party of this group.")
+        return self.names.index(session.identity)
+
+
+SEATS = Memberships[Seat]("mpc.seats")
+
+
+@contextmanager
+def _turn_passed() -> Iterator[None]:
+    _TURN.release()
+    try:
+        yield
+    finally:
+        _TURN.acquire()
+
+
+@handler("mpc.join")
+def join(
+    host: Host, session: Session, *, group: str, parties: list[dict[str, Any]], dealer: dict[str, Any] | None
+) -> None:
+    SEATS.add(host, session, group, Seat(host, group, parties, dealer))
+
+
+@handler("mpc.post")
+def post(host: Host, session: Session, *, group: str, step: int, words: Tensor) -> None:
+    seat = SEATS.find(host, group)
+    seat.mailbox.post(step, seat.rank_of(session), words.numpy())
+
+
+@handler("mpc.ping")
+def ping(host: Host, session: Session, *, group: str) -> int | None:
+    seat = SEATS.find(host, group)
+    seat.rank_of(session)
+    return seat.busy_with
+
+
+@handler("mpc.abandon")
+def abandon(host: Host, session: Session, *, group: str, step: int, reason: str) -> None:
+    seat = SEATS.find(host, group)
+    seat.mailbox.end(step, f"{STOPPED_BY_PEER} {seat.names[seat.rank_of(session)]!r} did: {reason:.1000}")
