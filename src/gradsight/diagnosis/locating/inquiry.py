@@ -1,0 +1,147 @@
+"""What the detectors share: the tape, the gradient that is asked about, and what has been found so far."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsight.diagnosis.subject import Subject
+from gradsight.diagnosis.tape import aten
+from gradsight.diagnosis.tape.graph import INPUT, Barrier, Cotangents, Edge, Node, Tape, Value, ancestors, open_inputs
+from gradsight.diagnosis.tape.sweep import Repairs, Watcher, sweep
+from gradsight.intercept import Site
+
+Gradients = dict[Value, Tensor]
+
+
+@dataclass
+class Fault:
+    """`cause` is a key into the table of explanations, and `facts` fill in its text."""
+
+    cause: str
+    site: Site
+    op: str
+    nodes: Sequence[Node] = ()
+    facts: dict[str, Any] = field(default_factory=dict)
+    parameters: list[str] = field(default_factory=list)
+
+    @classmethod
+    def at(cls, cause: str, nodes: Sequence[Node], **facts: Any) -> "Fault":
+        return cls(cause, nodes[0].site, nodes[0].name, nodes, facts)
+
+
+@dataclass
+class Inquiry:
+    """With `adversarial`, every jump counts, even where the gradient beside it is exact: it can hide from an attack."""
+
+    subject: Subject
+    tape: Tape
+    sources: list[Value]
+    adversarial: bool
+    repeatable: bool = True
+    shielded: set[Edge] = field(default_factory=set)  # edges that a straight-through estimator stands in for
+    reached: set[Value] = field(default_factory=set)  # values that get a gradient other than zero from autograd
+    repairs: Repairs = field(default_factory=Repairs)
+    gaps: list[list[Node]] = field(default_factory=list)  # groups of nodes that no rule can cross
+
+    @cached_property
+    def seeds(self) -> Gradients:
+        """A fixed random weighting of the outputs, since their plain sum can be constant."""
+        generator = torch.Generator().manual_seed(0)
+        return {
+            value: torch.randn(value.data.shape, generator=generator).to(value.data)
+            if value.data.numel() > 1
+            else torch.ones_like(value.data)
+            for value in self.tape.outputs
+            if value.is_float
+        }
+
+    @cached_property
+    def feeding(self) -> set[Value]:
+        """The values that the outputs depend on, outside any estimator."""
+        return ancestors(self.seeds or self.tape.outputs, self.shielded)
+
+    @cached_property
+    def fed(self) -> set[Value]:
+        """The values that depend on a source, outside any estimator."""
+        return self.tape.descendants(self.sources, self.shielded)
+
+    def follow_autograd(self, watch: Watcher) -> None:
+        """Sweep as autograd would, and fill in `reached`."""
+
+        def note(node: Node, cotangents: Cotangents, gradients: Cotangents) -> None:
+            self.reached.update(v for v, c in zip(node.outputs, cotangents, strict=True) if c is not None and c.any())
+            watch(node, cotangents, gradients)
+
+        self.reached.update(value for value, gradient in self.gradients(Repairs(), note).items() if gradient.any())
+
+    def exposed(self, barrier: Barrier) -> list[Node]:
+        return [node for node in self.tape.nodes if node.barrier is barrier and self.is_exposed(node)]
+
+    def is_exposed(self, node: Node) -> bool:
+        return any(value in self.feeding for value in node.outputs) and self.is_fed(node)
+
+    def is_fed(self, node: Node) -> bool:
+        return any(value in self.fed for value in open_inputs(node, self.shielded))
+
+    def gradients(self, repairs: Repairs, watch: Watcher | None = None) -> Gradients:
+        kinds = 0
+        for source in self.sources:
+            kinds |= source.taint
+        found = sweep(self.tape, self.seeds, repairs, sources=kinds, watch=watch)
+        return {source: found[source] for source in self.sources if source in found}
+
+    def starves_a_layer(self, values: Iterable[Value]) -> bool:
+        """Whether weights were applied on the way to `values` by a layer that gets no gradient by any route."""
+        pending, seen = list(values), set()
+        while pending:
+            value = pending.pop()
+            if value in seen or value in self.reached or not value.taint & INPUT:
+                continue
+            if value.node.name in aten.MIXING:
+                return True
+            seen.add(value)
+            pending.extend(value.node.inputs)
+        return False
+
+
+def size(tensors: Iterable[Tensor]) -> float:
+    return sum(float(tensor.abs().double().nan_to_num(0, 0, 0).square().sum()) for tensor in tensors) ** 0.5
+
+
+def change(one: Gradients, other: Gradients) -> float:
+    """The largest relative difference of any source's gradient. Sources with next to no gradient are damped."""
+    floor = 1e-4 * max(size(one.values()), size(other.values()))
+    changes = [0.0]
+    for source in one.keys() | other.keys():
+        first, second = (side.get(source, torch.zeros(())) for side in (one, other))
+        changes.append(size([first - second]) / (max(size([first]), size([second]), floor) or 1.0))
+    return max(changes)
+
+
+def cosine(one: Gradients, other: Gradients) -> float:
+    shared = sum(float((one[s].conj() * other[s]).real.double().nan_to_num(0, 0, 0).sum()) for s in one.keys() & other)
+    return shared / ((size(one.values()) * size(other.values())) or 1.0)
+
+
+def distance(one: Sequence[Tensor], other: Sequence[Tensor]) -> float:
+    """How far apart two lists of results are. Infinite if their shapes differ."""
+    if [tensor.shape for tensor in one] != [tensor.shape for tensor in other]:
+        return float("inf")
+    return size(_real(a) - _real(b) for a, b in zip(one, other, strict=True))
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_complex() else tensor.double()
+
+
+def results(tape: Tape | None) -> list[Tensor]:
+    """The outputs of a tape, which is released."""
+    if tape is None:
+        return []
+    outputs = [value.data for value in tape.outputs]
+    tape.release()
+    return outputs

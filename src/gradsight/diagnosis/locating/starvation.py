@@ -1,0 +1,86 @@
+"""Sources that get no gradient at all, and the line to blame for each."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from gradsight.diagnosis.locating.cuts import fault_of_cut
+from gradsight.diagnosis.locating.inquiry import Fault, Inquiry
+from gradsight.diagnosis.locating.steps import convict
+from gradsight.diagnosis.tape import aten
+from gradsight.diagnosis.tape.graph import PARAMETER, Barrier, Node, Value, ancestors, open_inputs
+from gradsight.intercept import Site
+
+
+def find_starvation(
+    inquiry: Inquiry, names: Mapping[nn.Parameter, str], faults: list[Fault], dead_ends: Sequence[Node]
+) -> list[Fault]:
+    """Attach starved parameters to the faults that explain them. Returns the further faults that this takes."""
+    tape, further = inquiry.tape, []
+    starved: list[tuple[list[Value], str | None]] = []
+    if tape.inputs and not any(value in inquiry.reached for value in tape.inputs):
+        starved.append((tape.inputs, None))
+    for parameter, name in names.items():
+        if tape.parameters.get(parameter) not in inquiry.reached:
+            starved.append(([tape.parameters[parameter]] if parameter in tape.parameters else [], name))
+    for values, name in starved:
+        below = tape.descendants(values)
+        fault = next((f for f in (*faults, *further) if _lies_below(f, below)), None)
+        if fault is None and name is None and any(f.cause != "random" and not f.nodes for f in faults):
+            continue  # a hook or an error explains it
+        if fault is None:
+            fault = _new_fault(inquiry, below, dead_ends, name)
+            fault = next((f for f in further if (f.site, f.cause) == (fault.site, fault.cause)), fault)
+            further += [] if any(fault is other for other in further) else [fault]
+        fault.parameters += [name] if name else []
+    return further
+
+
+def find_lost_curvature(inquiry: Inquiry, autograd_reaches: bool) -> list[Fault]:
+    """A network whose weights get nothing from a loss on its second derivative, because it is piecewise linear."""
+    if autograd_reaches or not inquiry.tape.parameters or not inquiry.tape.differentiates:
+        return []
+    kinks = [node for node in inquiry.tape.nodes if node.name in aten.KINKS and node.taint & PARAMETER]
+    return [Fault.at("curvature", kinks)] if kinks else []
+
+
+def _lies_below(fault: Fault, below: set[Value]) -> bool:
+    return fault.cause != "random" and any(value in below for node in fault.nodes for value in open_inputs(node))
+
+
+def _new_fault(inquiry: Inquiry, below: set[Value], dead_ends: Sequence[Node], name: str | None) -> Fault:
+    on_the_way = below & ancestors(inquiry.tape.outputs)
+    if not on_the_way:
+        return Fault("unused" if name else "independent", _definition(inquiry.subject.function), "unused")
+    for node in dead_ends:  # the last one comes first
+        if any(value in on_the_way and value not in inquiry.reached for value in node.inputs):
+            return _dead_end(node)
+    barriers = [n for n in inquiry.tape.nodes if n.barrier and any(v in on_the_way for v in n.inputs)]
+    for node in barriers:
+        if node.barrier is Barrier.CUT and node.outputs[0] in on_the_way:
+            inquiry.repairs = inquiry.repairs.opening([node.place])
+            return fault_of_cut([each for each in barriers if each.place == node.place])
+        if node.barrier is Barrier.STEP and node.outputs[-1] in on_the_way and node.outputs[0] not in inquiry.reached - {node.outputs[-1]}:
+            return convict(inquiry, [each for each in barriers if each.place == node.place])
+    # Every step lets a gradient on, so paths must cancel where they meet.
+    meeting = [n for n in inquiry.tape.nodes if len(on_the_way.intersection(n.inputs)) + (len(set(n.inputs)) < len(n.inputs)) > 1]
+    last = max(on_the_way, key=lambda value: value.node.index).node
+    return Fault.at("constant", meeting[:1] or [last])
+
+
+def _dead_end(node: Node) -> Fault:
+    if isinstance(node.detail, Exception):
+        return Fault.at("underivable", [node])
+    if node.name in aten.CLAMPS:
+        return Fault.at("clamped", [node], share=0.0)
+    if node.name in aten.FADING | aten.SMOOTH_SATURATORS:
+        return Fault.at("faded", [node], share=0.0)
+    return Fault.at("dead", [node])
+
+
+def _definition(function: Any) -> Site:
+    target = function.forward if isinstance(function, nn.Module) else function
+    code = getattr(inspect.unwrap(getattr(target, "func", target)), "__code__", None)
+    return Site(code.co_filename, code.co_firstlineno) if code else Site("<unknown>", 0)
