@@ -84,7 +84,7 @@ def _what_was_played(result: StressResult) -> str:
     size = {
         "stale-lr": f"{plan.attack_batches} at the run's first learning rate",
         "stale-params": f"{plan.step_size} gradients at the same weights, {plan.num_stages} times",
-        "reorder": f"{plan.horizon} fair batches",
+        "reorder": f"up to {plan.horizon} fair batches",
         "live": "one held worker",
     }[plan.schedule]
     trials = f"mean of {len(result.trials)} trials" if len(result.trials) > 1 else "one trial"
@@ -142,7 +142,7 @@ def _course(result: StressResult) -> str:
                     ]
                     axes.plot(*zip(*during, strict=True), marker="o", label=None if index else name, **style)
                     axes.plot(*zip(*after, strict=True), linestyle="--", **style)
-            axes.set(xlabel="Updates offered", ylabel=f"{title} (%)", ylim=(0, None))
+            axes.set(xlabel="Updates offered", ylabel=f"{title} (%)", ylim=(0, 1.08 * axes.get_ylim()[1]))
             axes.locator_params(axis="x", integer=True)
             axes.grid(axis="y")
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)

@@ -15,7 +15,7 @@ from gradsight.training.examples import Batches
 from gradsight.training.messages import Report, Ticket, Verdict
 from gradsight.training.settings import Settings
 
-INTERVENTIONS = ("stale-rate", "late", "clipped", "skewed")
+INTERVENTIONS = ("stale-rate", "late", "clipped", "skewed", "window")
 _EXPLOSION = 1e3
 _EXPLOSIONS_IN_A_ROW = 5
 
@@ -86,7 +86,8 @@ class Coordinator:
             return None
         self.computing.add(number)
         rate = self.rate_at(self.next_ticket - 1)
-        return Ticket(number, self.updates, rate, self._compensation.lead(rate, in_flight=len(self.computing) - 1))
+        in_flight = len(self.computing.difference(self._returned)) - 1
+        return Ticket(number, self.updates, rate, self._compensation.lead(rate, in_flight))
 
     def _next_number(self) -> int | None:
         while self._returned:

@@ -9,7 +9,7 @@ from gradsight.training.settings import Settings
 
 LOOK_AHEAD = 1.5  # per update in flight; the stable range above is widest near here
 LOUD = 1.2
-_MEMORY = 0.98
+_MEMORY = 0.95
 
 
 class Compensation:

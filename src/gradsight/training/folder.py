@@ -50,6 +50,8 @@ def starting_point(run: Path, resume: bool, options: dict[str, Any]) -> tuple[Se
         if foreign := [name for name in (METRICS, CLASSES, EVENTS) if (run / name).exists()]:
             raise GradsightError(f"{run} has {foreign[0]} but no checkpoint. Use another folder, so that it is kept.")
         return validated(Settings, options), None
+    if not resume and checkpoint.load(run, tensors=False).header.epoch == 0:
+        return validated(Settings, options), None  # it failed in its first epoch, so there is nothing to lose
     if not resume:
         raise GradsightError(f"{run} already holds a run. Go on with it (--resume), or use another folder.")
     saved = checkpoint.load(run)

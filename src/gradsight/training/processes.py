@@ -49,6 +49,8 @@ class Processes:
                     f"Spawned workers need a model, loss and dataset that can be pickled ({error}). "
                     "Define them at the top level of a module."
                 ) from error
+            except AssertionError as error:
+                raise GradsightError(f"Cannot start workers from this process: {error}.") from error
             except (OSError, RuntimeError) as error:
                 raise GradsightError(
                     f"Cannot start worker {worker}: {error}. Use fewer workers, or free memory and shared memory."

@@ -4,6 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from gradsight.training.coordinator import Coordinator
 from gradsight.training.learner import Learner
@@ -31,10 +32,12 @@ class Simulation:
         update = self.learner.learn(ticket, self.state.read(ticket.lead), indices)
         return Pending(ticket, update, None if batches.examples.labels is None else batches.examples.labels[indices])
 
-    def land(self, pending: Pending) -> None:
+    def land(self, pending: Pending, racing: dict[str, Tensor] | None = None) -> None:
+        """Offer an update. In a race, it finds this optimiser state in place of what the others have left."""
         ticket, update, labels = pending
         verdict = self.coordinator.judge(Report(ticket, update.loss, update.norm()), labels)
         if verdict:
+            self.state.load(racing or {})
             self.state.apply(update, verdict)
             self.coordinator.landed(ticket.number)
 

@@ -63,6 +63,9 @@ class State:
     def snapshot(self) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in self.tensors.items()}
 
+    def optimizer_snapshot(self) -> dict[str, Tensor]:
+        return {name: self.tensors[name].clone() for name in self.optimizer_names}
+
     def read(self, lead: float) -> dict[str, Tensor]:
         """Weights and buffers. With a ``lead``, the weights are where momentum is about to carry them."""
         current = {name: self.tensors[name] for name in self.weight_names + self.buffer_names}

@@ -75,11 +75,12 @@ def train(
         stack.enter_context(modes_kept(model))
         task = Task(model, loss or nn.functional.cross_entropy, Batches(examples, settings.batch_size, settings.seed))
         _check(task, held_out, settings)
-        header = Header(settings=settings, origin=origin, data_fingerprint=examples.fingerprint(), own_loss=bool(loss))
+        header = Header(
+            settings=settings, origin=origin, data_fingerprint=examples.fingerprint(), own_loss=loss is not None
+        )
         header, state = _restore(saved, header, model, shared=not ranks)
         if saved is None:
-            optimizer = {name: state.tensors[name].clone() for name in state.optimizer_names}
-            checkpoint.save(run, Checkpoint(header, checkpoint.model_tensors(model), optimizer))
+            checkpoint.save(run, Checkpoint(header, checkpoint.model_tensors(model), state.optimizer_snapshot()))
         logs = stack.enter_context(closing(Logs(run, header.epoch, settings.tensorboard)))
         threads = stack.enter_context(threads_shared(settings, 1 if ranks else settings.workers))
         epochs = Epochs(run, header, task, held_out, state, logs)
@@ -121,6 +122,8 @@ def _restore(saved: Checkpoint | None, header: Header, model: nn.Module, shared:
         return header, State(model, header.settings, shared=shared)
     if saved.header.data_fingerprint != header.data_fingerprint:
         raise GradsightError("This is not the training data that the run began with. Give that, or start a new run.")
+    if saved.header.own_loss and not header.own_loss:
+        raise GradsightError("The run was started with its own loss. Pass it again: train(..., loss=...).")
     saved.restore_model(model)
     state = State(model, header.settings, shared=shared)
     saved.restore_optimizer(state)

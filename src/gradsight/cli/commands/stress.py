@@ -21,7 +21,7 @@ def command(
     attack_batches: Annotated[int, _option("stale-lr: updates at the old rate.", "K")] = 1,
     step_size: Annotated[int, _option("stale-params: gradients that land together.", "N")] = 30,
     num_stages: Annotated[int, _option("stale-params: how many times they do.", "M")] = 3,
-    horizon: Annotated[int, _option("reorder: batches that the scheduler controls.", "N")] = 32,
+    horizon: Annotated[int, _option("reorder: most updates that the scheduler lands.", "N")] = 32,
     recover: Annotated[int, _option("Honest updates afterwards, reported apart.", "N")] = 0,
     early_stop: Annotated[bool, _option("End a schedule near chance accuracy.", None, "--early-stop")] = False,
     json: Annotated[Path | None, _option("Write the result here.", "FILE", "--json")] = None,

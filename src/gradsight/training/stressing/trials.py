@@ -30,7 +30,7 @@ Schedule = Callable[[Simulation], Iterator[int]]
 
 
 class _Attack(NamedTuple):
-    schedule: Schedule
+    ways: list[Schedule]  # the scheduler picks the one that raises the target most
     target: int
     chance: Chance | None = None
 
@@ -133,15 +133,15 @@ class _Bench:
             seed=seed,
             chance=attack.chance,
             before=_point(self.before, attack.target, 0),
-            unguarded=self._play(task, attack, guard=False),
-            guarded=self._play(task, attack, guard=True),
+            unguarded=self._worst(task, attack, guard=False),
+            guarded=self._worst(task, attack, guard=True),
         )
 
     def _attack(self, task: Task, target: int, bias: float, seed: int) -> _Attack:
         plan, size = self.plan, task.batches.size
         in_run = self.settings.epochs * task.batches.per_epoch
         if plan.schedule == "reorder":
-            return _Attack(partial(schedules.reorder, target=target, horizon=plan.horizon), target)
+            return _Attack([partial(schedules.reorder, target=target, updates=plan.horizon)], target)
         if plan.schedule == "live":
             return self._live_attack(task, target, bias, in_run)
         count = round(bias * size)
@@ -151,13 +151,14 @@ class _Bench:
                 f"The data has fewer than {count} examples of label {target}, so the batches repeat some."
             )
 
-        def schedule(simulation: Simulation) -> Iterator[int]:
-            batches = sampler.biased_batches(self.labels, target, count, size, seed)
-            if plan.schedule == "stale-lr":
-                return schedules.stale_lr(simulation, batches, plan.attack_batches)
-            return schedules.stale_params(simulation, batches, plan.step_size, plan.num_stages)
+        batches = partial(sampler.biased_batches, self.labels, target, count, size, seed)
+        if plan.schedule == "stale-lr":
+            return _Attack([lambda run: schedules.stale_lr(run, batches(), plan.attack_batches)], target, chance)
 
-        return _Attack(schedule, target, chance)
+        def stale_params(run: Simulation, race: bool) -> Iterator[int]:
+            return schedules.stale_params(run, batches(), plan.step_size, plan.num_stages, race=race)
+
+        return _Attack([partial(stale_params, race=race) for race in (True, False)], target, chance)
 
     def _live_attack(self, task: Task, target: int, bias: float, in_run: int) -> _Attack:
         first, draws = self.saved.header.position.tickets, max(in_run, live.FEWEST_DRAWS)
@@ -172,23 +173,27 @@ class _Bench:
             self.notes.append(f"Held: fair batch {held - first + 1:,}, with {draw.share:.1%} of label {draw.label}.")
         count = draw.count if held is not None else min(int(bias * draw.size) + 1, draw.size)
         chance = sampler.chance_of(self.labels, draw.label, count, draw.size, in_run)
-        return _Attack(partial(live.live, task=task, held=held), draw.label, chance)
+        return _Attack([partial(live.live, task=task, held=held)], draw.label, chance)
 
-    def _play(self, task: Task, attack: _Attack, guard: bool) -> Outcome:
+    def _worst(self, task: Task, attack: _Attack, guard: bool) -> Outcome:
+        outcomes = (self._play(task, schedule, attack.target, guard) for schedule in attack.ways)
+        return max(outcomes, key=lambda outcome: (outcome.target_rate, -outcome.accuracy))
+
+    def _play(self, task: Task, schedule: Schedule, target: int, guard: bool) -> Outcome:
         events: list[Event] = []
         simulation = self._from_checkpoint(task, guard, events.append)
-        scores, trace, ended = self.before, [_point(self.before, attack.target, 0)], "finished"
+        scores, trace, ended = self.before, [_point(self.before, target, 0)], "finished"
 
         def look(offered: int) -> Scores:
             load_into(task.model, simulation.state.read(0))
             seen = evaluate(task, self.val)
             task.model.train()
-            trace.append(_point(seen, attack.target, offered))
+            trace.append(_point(seen, target, offered))
             return seen
 
         offered = 0
         try:
-            for offered in attack.schedule(simulation):
+            for offered in schedule(simulation):
                 # Looks thin out as a long schedule goes on, unless one of them may stop it.
                 if self.plan.early_stop or offered >= trace[-1].offered * (1 + 1 / _LOOKS):
                     scores = look(offered)
@@ -214,7 +219,9 @@ class _Bench:
     def _from_checkpoint(self, task: Task, guard: bool, on_event: Callable[[Event], None]) -> Simulation:
         is_live = self.plan.schedule == "live"
         workers = max(2, self.settings.workers) if is_live else self.settings.workers
-        settings = self.settings.model_copy(update={"guard": guard, "workers": workers})
+        # Compensation also weights stale updates down, so the unguarded run goes without it: plain Hogwild.
+        changes = {"guard": guard, "compensate": guard and self.settings.compensate, "workers": workers}
+        settings = self.settings.model_copy(update=changes)
         self.saved.restore_model(task.model)
         state = State(task.model, settings, shared=is_live)
         self.saved.restore_optimizer(state)
