@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from gradsight.chain.link import Link
 from gradsight.errors import GradsightError
 
 COMPOSITES: dict[str, Callable[..., Any]] = {}
@@ -32,6 +33,11 @@ def dims_of(x: Any, dim: int | Sequence[int] | None) -> tuple[int, ...]:
     """The reduced dimensions, counted from the front."""
     dims = (dim,) if isinstance(dim, int) else dim or range(x.ndim)
     return tuple(sorted(axis + x.ndim if axis < 0 else axis for axis in dims)) if x.ndim else ()
+
+
+def beside(x: Any, constant: torch.Tensor) -> Any:
+    """`constant`, put where `x` is."""
+    return x.constant(constant) if isinstance(x, Link) else constant
 
 
 def _refuse(operation: str, **options: Any) -> None:
@@ -194,7 +200,7 @@ def _drop(input: Any, p: float, training: bool, shape: Sequence[int]) -> Any:
     """The mask is drawn here and is public. It tells nothing about the values."""
     if not training or p == 0:
         return input
-    kept = torch.rand(tuple(shape), device=input.device) >= p
+    kept = beside(input, torch.rand(tuple(shape), device=input.device) >= p)
     return torch.where(kept, input, 0) * (1 / (1 - p) if p < 1 else 0)
 
 
@@ -305,7 +311,7 @@ def _adaptive_avg_pool2d(input: Any, output_size: Any) -> Any:
     return input.reshape(*input.shape[:-2], rows, height // rows, columns, width // columns).mean((-3, -1))
 
 
-def _reduce(losses: Any, reduction: str) -> Any:
+def reduce_losses(losses: Any, reduction: str) -> Any:
     if reduction not in ("none", "sum", "mean"):
         raise GradsightError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}.")
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
@@ -315,13 +321,13 @@ def _reduce(losses: Any, reduction: str) -> Any:
 def _mse_loss(input: Any, target: Any, reduction: str = "mean", **unsupported: Any) -> Any:
     _refuse("mse_loss", **{name: value is not None for name, value in unsupported.items()})
     error = input - target
-    return _reduce(error * error, reduction)
+    return reduce_losses(error * error, reduction)
 
 
 @_composite()
 def _l1_loss(input: Any, target: Any, reduction: str = "mean", **unsupported: Any) -> Any:
     _refuse("l1_loss", **{name: value is not None for name, value in unsupported.items()})
-    return _reduce((input - target).abs(), reduction)
+    return reduce_losses((input - target).abs(), reduction)
 
 
 @_composite()
@@ -329,17 +335,19 @@ def _nll_loss(input: Any, target: Any, ignore_index: int = -100, reduction: str 
     _refuse("This loss", **{name: value is not None for name, value in unsupported.items()})
     axis = min(1, input.ndim - 1)
     if target.ndim == input.ndim:
-        return _reduce(-(input * target).sum(axis), reduction)
+        return reduce_losses(-(input * target).sum(axis), reduction)
     count, public = input.shape[axis], type(target) is torch.Tensor
     _refuse("A loss on encoded labels", ignore_index=not public and ignore_index != -100)
     counted = target != ignore_index if public else None
     if public and ((target[counted] < 0) | (target[counted] >= count)).any():
         raise GradsightError(f"A label is outside the {count} classes.")
     classes = torch.arange(count, device=input.device).reshape(-1, *[1] * (input.ndim - 1 - axis))
-    chosen = target.unsqueeze(axis) == classes
+    chosen = target.unsqueeze(axis) == (classes if public else beside(target, classes))
     losses = -torch.where(chosen if counted is None else chosen & counted.unsqueeze(axis), input, 0).sum(axis)
     return (
-        losses.sum() / int(counted.sum()) if counted is not None and reduction == "mean" else _reduce(losses, reduction)
+        losses.sum() / int(counted.sum())
+        if counted is not None and reduction == "mean"
+        else reduce_losses(losses, reduction)
     )
 
 

@@ -62,7 +62,7 @@ class Encoded(Link):
     def apply(self, call: Call) -> Any:
         self._check_operands(call)
         name, target = call.name, target_of(call)
-        if name in ("backward", "grad", "register_hook", "retain_grad"):
+        if name in ("backward", "grad", "requires_grad", "register_hook", "retain_grad"):
             raise GradsightError(
                 f"PyTorch cannot differentiate a {type(self).__name__} ({current_site()}). Pass requires_grad=True "
                 "to fix_prec() or share(), or put sy.AutogradTensor().on(x) over it."

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsight.chain import verbs
+from gradsight.chain.federated import federate
 from gradsight.chain.link import Link, Wrapper, bare, bottom
 from gradsight.chain.multi import combine_pointers
 from gradsight.chain.notes import Id, note_of
@@ -72,6 +73,7 @@ _WRAPPER_ADDITIONS: dict[str, Any] = {
     "combine": combine_pointers,
     "gc": _COLLECTS,
     "garbage_collection": _COLLECTS,
+    "garbage_collect_data": _COLLECTS,
     "disable_gc": property(_disable_gc),
 }
 for _name, _addition in (_TENSOR_ADDITIONS | _WRAPPER_ADDITIONS).items():
@@ -95,6 +97,11 @@ class _OnModules:
             return self.answer(module)
 
 
+def _unchanged(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+    """PySyft had to encode an optimiser's settings. Here plain numbers are scaled as they are used."""
+    return optimizer
+
+
 def _location(module: nn.Module) -> Any:
     first = next(module.parameters(), None)
     if not hasattr(bottom(first), "location"):
@@ -111,6 +118,8 @@ def _additions() -> dict[type, dict[str, Any]]:
     return {
         Tensor: {**_TENSOR_ADDITIONS, "copy": verbs.duplicate, "is_wrapper": False},
         nn.Module: {**on_modules, "location": _OnModules("location", _location)},
+        torch.utils.data.Dataset: {"federate": federate},
+        torch.optim.Optimizer: dict.fromkeys(("fix_precision", "float_precision"), _unchanged),
     }
 
 

@@ -1,19 +1,22 @@
 """A chain: a `Wrapper`, which is a real tensor, over `Link`s, over a plain tensor. And how a call travels down it."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from gradsight.chain.notes import Id, note_of
 from gradsight.chain.tensorlike import TensorLike, install_methods
-from gradsight.errors import GradsightError
-from gradsight.intercept import Call, map_tensors
+from gradsight.errors import GradsightError, GradsightWarning
+from gradsight.intercept import Call, current_site, map_tensors
+from gradsight.intercept.site import frames_until
 
 SEE_THROUGH = 100
 _NESTS = (list, tuple)
+_FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 _QUESTIONS = {torch.numel: "numel", torch.is_complex: "is_complex", torch.is_floating_point: "is_floating_point"}
 
 
@@ -109,6 +112,10 @@ class Link(TensorLike):
             raise GradsightError(f"A {type(self).__name__} has no gradient. Put it beneath .fix_prec().")
         return self
 
+    def constant(self, tensor: Tensor) -> Any:
+        """A public tensor of the library's own making, in a form that can meet this chain."""
+        return self.child.constant(tensor) if isinstance(self.child, Link) else tensor
+
     def describe(self) -> str:
         return type(self).__name__
 
@@ -146,10 +153,6 @@ class Link(TensorLike):
     def id(self) -> Id:
         return note_of(self).id
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        return _intercept(func, args, kwargs)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> "Link":
         with torch.no_grad():
             copy = self.detach().clone()
@@ -161,11 +164,6 @@ class Wrapper(TensorLike, Tensor):  # type: ignore[misc]
 
     child: Link
     is_wrapper = True
-    __hash__ = object.__hash__
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        return _intercept(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -297,6 +295,8 @@ def route(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         top = max(call.tensors(Link), key=lambda link: link.rank, default=None)
     if top is None:
         return call.run()
+    if not is_grad_enabled() and dressed:
+        _warn_of_custom_function(call)
     result = top.apply(call)
     if not dressed:
         return result
@@ -309,10 +309,24 @@ def route(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     return wrapper
 
 
-def _intercept(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+def _warn_of_custom_function(call: Call) -> None:
+    """PyTorch gives a custom Function the empty wrapper, so it would cut the gradient in silence."""
+    inside = any(frame.f_code is _FUNCTION_APPLY for frame in frames_until(None))
+    if inside and any(link.requires_grad for link in call.tensors(Link)):
+        warnings.warn(
+            f"A custom autograd.Function passes no gradient back to a chain ({current_site()}). "
+            "Write it with ordinary operations, or use gradsight.surrogate with an AutogradTensor.",
+            GradsightWarning,
+            stacklevel=4,
+        )
+
+
+def _intercept(kind: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if func in _QUESTIONS:
         return getattr(args[0], _QUESTIONS[func])()
     name = getattr(func, "__name__", "")
+    if name == "requires_grad_" and type(args[0]) is Wrapper:  # which may have to add a link
+        return args[0].requires_grad_(*args[1:], **kwargs or {})
     if name == "_has_compatible_shallow_copy_type":  # Module.to() asks before it sets .data
         return True
     if name == "__get__":  # a property that no link defines, such as .real
@@ -325,5 +339,6 @@ def _intercept(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
     return route(func, tuple(args), kwargs or {})
 
 
-install_methods(Link, route)
-install_methods(Wrapper, route)
+for _kind in (Link, Wrapper):
+    _kind.__torch_function__ = classmethod(_intercept)  # type: ignore[union-attr, assignment, attr-defined]
+    install_methods(_kind, route)

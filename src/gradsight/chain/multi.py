@@ -65,6 +65,9 @@ class MultiPointerTensor(Link):
             pointer.with_grad(wanted)
         return self
 
+    def constant(self, tensor: Any) -> Any:
+        return type(self)([pointer.constant(tensor) for pointer in self.pointers])
+
     def over(self, child: Any) -> Self:
         raise GradsightError("A pointer is the last link of a chain. Use x.send(bob, alice).")
 

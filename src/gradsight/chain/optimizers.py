@@ -1,5 +1,6 @@
 """Keeping an optimiser's state beside parameters that travel."""
 
+import weakref
 from functools import cache
 from typing import Any
 
@@ -10,11 +11,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradsight.chain.link import Wrapper, bottom, wrapped
 from gradsight.chain.pointer import PointerTensor
 
+_SEEN: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
 
 @cache
 def follow_parameters() -> Any:
     """From now on, momentum and the like join their parameter before each step. Called when a module is first sent."""
-    return register_optimizer_step_pre_hook(_gather_state)
+    return register_optimizer_step_pre_hook(_before_step)
 
 
 def stop_following() -> None:
@@ -27,8 +30,19 @@ def _location(tensor: Tensor) -> Any:
     return getattr(bottom(tensor), "location", None) if type(tensor) is Wrapper else None
 
 
-def _gather_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for parameter, state in optimizer.state.items():
+def bring_state(parameters: list[Tensor]) -> None:
+    """Fetch these parameters' state now, so that nothing is lost if their last worker goes away."""
+    for optimizer in list(_SEEN):
+        _gather({parameter: optimizer.state[parameter] for parameter in parameters if parameter in optimizer.state})
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    _SEEN.add(optimizer)
+    _gather(optimizer.state)
+
+
+def _gather(states: dict[Any, Any]) -> None:
+    for parameter, state in states.items():
         if not isinstance(parameter, Tensor) or not isinstance(state, dict):
             continue
         goal = _location(parameter)

@@ -116,6 +116,9 @@ class PointerTensor(Link):
     def with_grad(self, wanted: bool) -> Link:
         return self if wanted == self.requires_grad else self.apply(Call(Tensor.requires_grad_, (self, wanted), {}))
 
+    def constant(self, tensor: Tensor) -> Any:
+        return self.sent(tensor, self.location)
+
     def over(self, child: Any) -> Self:
         raise GradsightError("A pointer is the last link of a chain. Use x.send(worker).")
 
@@ -159,7 +162,9 @@ class PointerTensor(Link):
                     f"{call.name} mixes tensors on workers {self.location.id!r} and {other.location.id!r} "
                     f"({current_site()}). Bring them together with .move() or .get()."
                 )
+        # An index or a starting gradient is given for the very purpose of being used there.
         index = call.args[1] if call.name in ("getitem", "setitem") else None
+        index = call.kwargs.get("gradient", call.args[1:2]) if call.func is Tensor.backward else index
         for local in call.tensors():
             harmless = local.ndim == 0 or any(local is part for part in tensors_in(index))
             harmless = harmless or (call.name in _RECURRENT and not local.any())  # the initial state

@@ -20,7 +20,7 @@ MOVES = words(
     """view reshape flatten unflatten ravel squeeze unsqueeze permute transpose t swapaxes swapdims movedim moveaxis
     expand broadcast_to repeat tile repeat_interleave getitem select narrow index_select gather take take_along_dim
     flip fliplr flipud roll rot90 split split_with_sizes chunk tensor_split unbind unfold diagonal diag tril triu
-    contiguous clone detach pos view_as reshape_as expand_as"""
+    contiguous clone detach view_as reshape_as expand_as"""
 )
 JOINS = words("cat stack hstack vstack dstack column_stack")
 COMPARISONS = words("lt le gt ge eq ne")
@@ -44,6 +44,8 @@ _ALIASES: dict[str, Callable[..., Any]] = {
     "multiply": torch.mul,
     "subtract": torch.sub,
     "negative": torch.neg,
+    "positive": torch.clone,
+    "pos": torch.clone,
     "absolute": torch.abs,
     "clip": torch.clamp,
     "less": torch.lt,

@@ -24,11 +24,13 @@ class TensorLike:
     device: Any
     layout = torch.strided
     is_sparse = is_sparse_csr = is_nested = is_quantized = is_mkldnn = retains_grad = False
-    __hash__ = object.__hash__
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
+
+    def __hash__(self) -> int:
+        return id(self)  # as for a plain tensor, so that an optimiser finds its state after a parameter is sent
 
     @property
     def ndim(self) -> int:
@@ -74,6 +76,9 @@ class TensorLike:
 
     def __iter__(self) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))  # type: ignore[index]
+
+    def __reversed__(self) -> Any:
+        return self.flip(0)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)

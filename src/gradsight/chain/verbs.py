@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from gradsight.chain.encoded import Encoded
 from gradsight.chain.link import Link, Wrapper, bare, bottom, dress, links_of
 from gradsight.chain.multi import MultiPointerTensor
 from gradsight.chain.notes import attach_note, detach_note, note_of
-from gradsight.chain.optimizers import follow_parameters
+from gradsight.chain.optimizers import bring_state, follow_parameters
 from gradsight.chain.pointer import PointerTensor
 from gradsight.chain.workers.handle import Worker
 from gradsight.errors import GradsightError
@@ -94,7 +95,10 @@ def get(subject: Subject, **options: Any) -> Subject:
     if any(isinstance(end, MultiPointerTensor) for end in ends):
         raise GradsightError("This module is on several workers. Call .get() on its parameters, or send it to one.")
     if all(isinstance(end, PointerTensor) for end in ends):
-        return _convert(subject, lambda x: x.child.get(keep=True), lambda x: not isinstance(bottom(x), Tensor))
+        _convert(subject, lambda x: x.child.get(keep=True), lambda x: not isinstance(bottom(x), Tensor))
+        with suppress(GradsightError):  # state that may not leave stays, and the next step says so
+            bring_state(elsewhere)
+        return subject
     for tensor in elsewhere:  # opening may use the shares up, so keep each value as it comes
         become(tensor, tensor.child.get())  # type: ignore[attr-defined]
     return subject

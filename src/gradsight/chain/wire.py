@@ -121,6 +121,8 @@ class _Writer:
     def write(self, value: Any, depth: int) -> Any:
         if isinstance(value, np.generic):
             value = value.item()
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "bif":
+            value = torch.tensor(value.copy())
         if value is None or isinstance(value, (bool, float, str)):
             return value
         if isinstance(value, int):

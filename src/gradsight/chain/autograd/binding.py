@@ -5,10 +5,9 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from gradsight import ops
-from gradsight.chain.composite import COMPOSITES, dims_of, pair
+from gradsight.chain.composite import dims_of, pair
 from gradsight.chain.link import Link
 from gradsight.chain.spelling import cast_dtype, words
 from gradsight.intercept import Call
@@ -20,7 +19,7 @@ _RESHAPES = words("view reshape flatten unflatten ravel squeeze unsqueeze")
 def bind(call: Call) -> Bound | None:
     """None if the table has no operation that matches this call with these options."""
     name, op = call.name, call.op
-    if name in ("clone", "contiguous", "pos") or cast_dtype(call) is not None:
+    if name in ("clone", "contiguous") or cast_dtype(call) is not None:
         return ops.copy, call.args[:1]
     if name in _RESHAPES:
         return ops.reshape, (call.args[0], None)
@@ -61,6 +60,16 @@ def _conv2d(
     return ops.conv2d, (x, weight, pair(stride), pair(padding), pair(dilation), groups)
 
 
+def _einsum(subscripts: str, *operands: Any) -> Bound | None:
+    """Two operands, with every index named once in each and present in the other or in the result."""
+    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
+    names = inputs.split(",")
+    if len(operands) != 2 or not arrow or "." in inputs or any(len(set(name)) < len(name) for name in names):
+        return None
+    paired = all(set(mine) <= set(other + output) for mine, other in (names, names[::-1]))
+    return (ops.contract, (f"{inputs}->{output}", *operands)) if paired else None
+
+
 def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Bound:
     return (ops.divide if rounding_mode is None else ops.floor_divide), (a, b)
 
@@ -73,6 +82,7 @@ _BINDINGS: dict[str, Callable[..., Bound | None]] = {
     "gelu": lambda x, approximate="none": (ops.gelu, (x,)) if approximate == "none" else None,
     "softplus": lambda x, beta=1, threshold=20: (ops.softplus, (x,)) if beta == 1 and threshold >= 20 else None,
     "matmul": lambda a, b: (ops.matmul, (a, b)),
+    "einsum": _einsum,
     "conv2d": _conv2d,
     "sum": partial(_reduction, ops.sum),
     "amax": partial(_reduction, ops.max),
@@ -91,56 +101,3 @@ _BINDINGS: dict[str, Callable[..., Bound | None]] = {
     "cat": lambda tensors, dim=0: (ops.concatenate, (list(tensors), dim)),
     "stack": lambda tensors, dim=0: (ops.stack, (list(tensors), dim)),
 }
-
-
-def _plain_conv2d(
-    x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
-) -> Any:
-    if x.ndim == 3:
-        return F.conv2d(x.unsqueeze(0), weight, bias, stride, padding, dilation, groups).squeeze(0)
-    if padding == "same":
-        rows, columns = ((size - 1) * gap for size, gap in zip(weight.shape[2:], pair(dilation), strict=True))
-        x = F.pad(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
-    result = F.conv2d(x, weight, None, stride, 0 if isinstance(padding, str) else padding, dilation, groups)
-    return result if bias is None else result + bias.reshape(-1, 1, 1)
-
-
-def _along(name: str, x: Any, dim: int, keepdim: bool = False) -> Any:
-    """The extreme along `dim`. As in PyTorch, the whole gradient goes to the place that is returned."""
-    places = getattr(x.detach(), f"arg{name}")(dim, True)
-    chosen = places == torch.arange(x.shape[dim]).reshape(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
-    values = torch.where(chosen, x, 0).sum(dim, keepdim)
-    return getattr(torch.return_types, name)((values, places if keepdim else places.squeeze(dim)))
-
-
-def _prod(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
-    factors = list((x.reshape(-1) if dim is None else x).unbind(dim or 0))
-    while len(factors) > 1:
-        pairs = [a * b for a, b in zip(factors[::2], factors[1::2], strict=False)]
-        factors = pairs + factors[2 * len(pairs) :]
-    return factors[0].unsqueeze(dim) if keepdim else factors[0]
-
-
-def _logsumexp(x: Any, dim: Any, keepdim: bool = False) -> Any:
-    peak = x.detach().amax(dim, True)
-    total = (x - peak).exp().sum(dim, True).log() + peak
-    return total if keepdim else total.squeeze(dim)
-
-
-def _embedding(indices: Any, weight: Any, padding_idx: int | None = None, max_norm: Any = None, **options: Any) -> Any:
-    if max_norm is not None or options.get("scale_grad_by_freq") or isinstance(indices, Link):
-        return NotImplemented
-    rows = weight[indices]
-    return rows if padding_idx is None else torch.where((indices == padding_idx).unsqueeze(-1), rows.detach(), rows)
-
-
-REWRITES: dict[str, Callable[..., Any]] = {
-    **COMPOSITES,
-    "conv2d": _plain_conv2d,
-    "max": partial(_along, "max"),
-    "min": partial(_along, "min"),
-    "prod": _prod,
-    "logsumexp": _logsumexp,
-    "embedding": _embedding,
-}
-"""Calls that `bind` does not match, in terms of those that it does."""

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from gradsight import ops
 from gradsight.chain.autograd.arrays import numbered, ungather
-from gradsight.chain.autograd.binding import REWRITES, Bound, bind
+from gradsight.chain.autograd.binding import Bound, bind
+from gradsight.chain.autograd.rewrites import REWRITES
 from gradsight.chain.autograd.tape import Cotangent, Memory, Node, pull_back
 from gradsight.chain.fixed.integers import is_secret
 from gradsight.chain.link import Link, bare, bottom, dispatch, links_of
@@ -20,6 +21,7 @@ from gradsight.rules import EXACT, Rule, active_surrogate
 
 _VALUES: Any = (Tensor, Link)
 _CONSTANT = words("detach zeros_like ones_like full_like empty_like rand_like randn_like new_zeros new_ones new_full")
+_PRODUCTS = (ops.matmul, ops.conv2d, ops.contract)
 _COPIES = words("clone repeat tile repeat_interleave index_select gather take take_along_dim flip roll tril triu")
 
 
@@ -221,18 +223,19 @@ def _node_by_rule(name: str, bound: Bound, result: AutogradTensor) -> Node:
         for place, operand in enumerate(argument if isinstance(argument, list) else [argument])
         if isinstance(operand, AutogradTensor) and operand.requires_grad
     ]
-    routes = [(position, place) for position, place, _ in places]
+    routes = [(position, place, operand.dtype) for position, place, operand in places]
 
     def pull(d: Cotangent) -> Iterator[Cotangent]:
-        d = d.before_product() if op in (ops.matmul, ops.conv2d) else d
+        d = d.before_product() if op in _PRODUCTS else d
         pulled: dict[int, Cotangent] = {}
-        for position, place in routes:
+        for position, place, dtype in routes:
             if position not in pulled:
                 pulled[position] = _pull_one(op, exact, surrogate, position, d, y, args)
             part = pulled[position]
-            yield part if place is None else part._replace(value=part.value[place])
+            value = part.value if place is None else part.value[place]
+            yield part._replace(value=value if value.dtype is dtype else value.to(dtype))
 
-    reads = [] if ops.Trait.LINEAR in op.traits and op not in (ops.matmul, ops.conv2d) else [arguments, result]
+    reads = [] if ops.Trait.LINEAR in op.traits and op not in _PRODUCTS else [arguments, result]
     saved = tuple((link._memory, link._memory.writes) for link in tensors_in(reads, AutogradTensor))
     return Node(name, tuple(operand._node for *_, operand in places), pull, saved)  # type: ignore[misc]
 

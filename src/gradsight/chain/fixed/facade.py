@@ -31,7 +31,7 @@ def _required_encoding(model: object) -> FixedPrecisionTensor:
 
 
 class FloatFacade(nn.Module):
-    """An ordinary module that encodes its inputs, runs a fixed-point model and decodes the result. It has no gradient."""
+    """An ordinary module, with no gradient, that encodes its inputs, runs a fixed-point model and decodes."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

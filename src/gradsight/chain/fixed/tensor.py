@@ -47,6 +47,8 @@ class FixedPrecisionTensor(Encoded):
         return encode(values, self.unit)
 
     def encoded(self, values: Tensor) -> Self:
+        if self.unit == 1:  # integers would be their own encoding, and share its memory
+            values = values.clone()
         return self.typed(
             self.encode(values), values.dtype if values.is_floating_point() else torch.get_default_dtype()
         )

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradsight.chain.encoded import Encoded
+from gradsight.chain.fixed import FixedPrecisionTensor
+from gradsight.chain.large import MOST_BITS, LargePrecisionTensor
 from gradsight.chain.link import bottom, links_of
 from gradsight.chain.logged import LoggingTensor
 from gradsight.chain.spelling import words
@@ -43,11 +44,12 @@ def execute(host: Host, session: Session, account: Account, call: Call, entries:
         _check_links(operands)
     if any(map(is_remote, operands)):
         return _attempt(host, account, call.run, call.name, sources)
-    call, copy_result = _shield_data(call, [entry.value for entry in entries if entry.owner is None])
+    data = [entry.value for entry in entries if entry.owner is None]
+    call = _shield_data(call, data) if data else call
     if call.name in _DIFFERENTIATES:
         return _differentiate(host, session, account, call, sources)
     expected = forecast(call, host.limits.result_count, may_read=not sources)
-    check_size(host, account, call.name, expected.size, allocates=not call.in_place)
+    check_size(host, account, call.name, _worst_size(expected, operands), allocates=not call.in_place)
     operands = call.tensors()
     versions = [bottom(operand)._version for operand in operands]
     if call.in_place and operands:
@@ -59,8 +61,7 @@ def execute(host: Host, session: Session, account: Account, call: Call, entries:
         host.store.track(written, session, sources, account)
     if sources:
         _check_silent(call, result, expected)
-    if copy_result:
-        result = map_tensors(_own_copy(operands[0]), result)
+    result = map_tensors(lambda part: _unshared(part, data), result) if data else result
     host.store.track(result, session, sources, account)
     return result
 
@@ -82,6 +83,14 @@ def check_size(host: Host, account: Account, name: str, size: int, allocates: bo
         host.store.check_room(account, size)
 
 
+def _worst_size(expected: Forecast, operands: list[Tensor]) -> int:
+    """The forecast goes by the dtype that a chain shows, and an encoded element takes more."""
+    kinds = {type(link) for operand in operands for link in links_of(operand)}
+    width = MOST_BITS // 8 if LargePrecisionTensor in kinds else 8 if FixedPrecisionTensor in kinds else 0
+    elements = expected.size if expected.shapes is None else sum(shape.numel() for shape in expected.shapes)
+    return max(expected.size, elements * width)
+
+
 def _attempt(host: Host, account: Account, run: Callable[[], Any], name: str, sources: frozenset[str]) -> Any:
     if sources and account.private_failures >= host.limits.private_failures:
         raise GradsightError("too many of this client's operations on private data have failed; it may run no more.")
@@ -96,7 +105,7 @@ def _attempt(host: Host, account: Account, run: Callable[[], Any], name: str, so
 
 def _check_links(operands: list[Tensor]) -> None:
     for link in (link for operand in operands for link in links_of(operand)):
-        if not isinstance(link, (Encoded, LoggingTensor)):
+        if not isinstance(link, (FixedPrecisionTensor, LoggingTensor)):
             raise GradsightError(f"private data cannot meet a {type(link).__name__}, which could carry it away.")
 
 
@@ -107,20 +116,18 @@ def _check_silent(call: Call, result: Any, expected: Forecast) -> None:
         raise GradsightError(f"{call.name} is refused: its result or its shape would show private values.")
 
 
-def _shield_data(call: Call, data: list[Tensor]) -> tuple[Call, bool]:
+def _shield_data(call: Call, data: list[Tensor]) -> Call:
     """No object of a client's shares memory with the worker's own data, so no write can reach that."""
-    if not data:
-        return call, False
-    first = call.tensors()[0]
-    if call.in_place and any(first is tensor for tensor in data):
+    if call.in_place and any(call.tensors()[0] is tensor for tensor in data):
         raise GradsightError("the worker's own data is read-only. Work on a .clone() of it.")
-    if call.name in _SELECTS:  # a batch is copied, not the data set
-        return call, any(first is tensor for tensor in data)
-    return call.map(lambda x: x.clone() if any(x is tensor for tensor in data) else x), False
+    if call.name in _SELECTS:  # these only read, and `_unshared` copies the batch rather than the data set
+        return call
+    return call.map(lambda x: x.clone() if any(x is tensor for tensor in data) else x)
 
 
-def _own_copy(original: Tensor) -> Callable[[Tensor], Tensor]:
-    return lambda x: x.clone() if bottom(x).untyped_storage() is original.untyped_storage() else x
+def _unshared(result: Tensor, data: list[Tensor]) -> Tensor:
+    memory = bottom(result).untyped_storage()
+    return result.clone() if any(memory is tensor.untyped_storage() for tensor in data) else result
 
 
 def _run(call: Call) -> Any:
@@ -152,6 +159,9 @@ def _check_division(call: Call) -> None:
 
 def _differentiate(host: Host, session: Session, account: Account, call: Call, sources: frozenset[str]) -> Any:
     """Whatever flowed into the roots flows on into the gradient of every leaf."""
+    chosen = (call.args[4:], call.kwargs.get("inputs")) if call.name == "backward" else ()
+    if not all(x.is_leaf for x in tensors_in(chosen)):  # it would keep gradients where they are not followed
+        raise GradsightError("the inputs of backward must be leaves. Use torch.autograd.grad for others.")
     leaves = list(_leaves([bottom(x) for x in call.tensors()]))
     fresh = [leaf for leaf in leaves if leaf.grad is None or call.name == "grad"]
     host.store.check_room(account, sum(leaf.numel() * leaf.element_size() for leaf in fresh))

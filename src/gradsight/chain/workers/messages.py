@@ -24,8 +24,7 @@ _MOST_TAG_LETTERS = 4096
 
 def _held(entry: Entry) -> Held:
     value, note = entry.value, note_of(bare(entry.value))
-    top = bare(value)
-    encoding = top.state() if isinstance(top, FixedPrecisionTensor) else None
+    encoding = next((link.state() for link in links_of(value) if isinstance(link, FixedPrecisionTensor)), None)
     facts = (value.shape, value.dtype, value.requires_grad, value.is_leaf, encoding)
     return Held(entry.key, entry.id, *facts, tuple(sorted(note.tags)), note.description)
 

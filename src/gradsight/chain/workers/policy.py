@@ -43,8 +43,8 @@ class Release(NamedTuple):
 class Policy:
     """What may leave of private data: by default, nothing. Override `allows` for a rule of your own.
 
-    `readers` may fetch values derived from it, of at most `max_elements` each. It may be secret-shared among the workers
-    in `share_with`, and `reveal` says what may then be opened.
+    `readers` may fetch values derived from it, of at most `max_elements` each. It may be secret-shared among the
+    workers in `share_with`, and `reveal` says what may then be opened.
     """
 
     readers: Collection[str] = ()

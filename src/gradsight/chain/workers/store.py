@@ -177,6 +177,5 @@ class Store:
                     self._drop(entry)
 
     def _drop(self, entry: Entry) -> None:
-        del self._entries[entry.key]
-        if entry.owner is not None:
+        if self._entries.pop(entry.key, None) is not None and entry.owner is not None:
             entry.owner.used -= ENTRY_BYTES

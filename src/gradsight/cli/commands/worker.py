@@ -32,6 +32,7 @@ def command(
     ] = None,
     reveal: Annotated[str, typer.Option(help="What of those may be opened: nothing, averages or results.")] = "nothing",
     peer: Annotated[list[str] | None, typer.Option(help="A host where this worker may call other workers.")] = None,
+    link: Annotated[list[str] | None, typer.Option(help="FILE.py:CLASS of a link that clients may send.")] = None,
     max_message_mb: Annotated[float, typer.Option(help="The largest message.")] = 256,
     max_result_mb: Annotated[float, typer.Option(help="The largest result of one operation.")] = 256,
     max_client_mb: Annotated[float, typer.Option(help="The most memory that one client may hold.")] = 2048,
@@ -42,10 +43,14 @@ def command(
     """Serve tensors to clients over websockets with mutual TLS. Options that name things may be repeated."""
     if more and (private or not data):
         raise GradsightError(f"Is {more[0]} public or private? Put --data or --private before each file.")
+    from gradsight.chain import register
     from gradsight.chain.workers.host import Host
     from gradsight.chain.workers.policy import Limits, Policy
     from gradsight.chain.workers.server import WorkerServer
+    from gradsight.loading import load_object
 
+    for spec in link or ():
+        register(load_object(spec))
     limits = Limits(
         message_bytes=int(max_message_mb * _MEGABYTE),
         result_bytes=int(max_result_mb * _MEGABYTE),
@@ -79,7 +84,24 @@ def _stop_at_eof(server: Any) -> None:
 
 
 def _arrays(path: Path) -> Iterator[tuple[str, Any]]:
-    """A file's arrays under their own names, as stored."""
-    from gradsight.loading import load_arrays
+    """A file's arrays as stored: under their own names, or as x and y if the format names none."""
+    import numpy as np
+    import torch
 
-    yield from load_arrays(path).items()
+    from gradsight.loading import load_data
+    from gradsight.loading.arrays import named_arrays
+    from gradsight.loading.files import first_bytes
+    from gradsight.loading.lazy import whole
+
+    entries = None if path.is_dir() else named_arrays(path, first_bytes(path))
+    if not entries:
+        examples = load_data(path, layout="stored")
+        yield from [("x", examples.x[:]), *([] if examples.y is None else [("y", examples.y)])]
+        return
+    for name, entry in entries.items():
+        array = np.array(whole(entry.open()) if entry.shape else entry.open())
+        if array.dtype.kind not in "biufc":
+            print(f"Skipped {name!r} of {path}: it holds {array.dtype}, not numbers.")
+            continue
+        wide = array.dtype.kind == "u" and array.dtype.itemsize > 1  # PyTorch can do little with these
+        yield name, torch.from_numpy(array.astype(np.int64 if wide else array.dtype.newbyteorder("=")))
