@@ -70,6 +70,14 @@ def test_truncated_products_hold_up_to_their_limit(count, divisor):
     assert parties[0].rounds == 2
 
 
+@COUNTS
+def test_truncated_matrix_products_hold_up_to_their_limit(count):
+    x, y = np.stack([spanning(30)] * 2, 1), np.array([[2**30 - 1, -(2**30) + 1, 3]] * 2)
+    results, _ = among(count, lambda party, a, b: protocols.multiply(party, MATMUL, a, b, 2**16), x, y)
+    assert np.abs(x @ y).max() > 2**60
+    assert np.abs(opened(results) - (x @ y >> 16)).max() <= 1
+
+
 def test_masks_ignore_the_seeds_of_pytorch_and_numpy():
     def shares():
         torch.manual_seed(0)

@@ -69,12 +69,20 @@ CASES = {
     "argmax": lambda x, y: x.argmax() + y.argmax(dim=1) + x.argmin(1) + torch.max(y, 1).indices,
     "max pool": lambda x, y: F.max_pool2d(image(x), 2) + F.max_pool2d(F.relu(image(y)), 3, 2, 1),
     "average pool": lambda x, y: F.avg_pool2d(image(x), 2) + F.avg_pool2d(image(y), 3, 2, 1),
+    "pool edges": lambda x, y: F.avg_pool2d(image(x), 3, 2, 1, True, False) + F.max_pool2d(image(y), 3, 2, 1, 1, True),
+    "adaptive pool": lambda x, y: F.adaptive_avg_pool2d(image(x), (3, None)) + F.adaptive_max_pool2d(image(y), (3, 1)),
+    "pool 1d": lambda x, y: F.avg_pool1d(x, 3, 2, 1) + F.max_pool1d(y, 2) + F.adaptive_avg_pool1d(x, 3),
     "global pool": lambda x, y: F.adaptive_avg_pool2d(image(x), 1),
     "batch norm": lambda x, y: F.batch_norm(x, y[0].detach(), y[1].detach().abs() + 0.1, y[2], y[3]),
     "exp log sqrt": lambda x, y: x.exp() + (y.abs() + 0.5).log() + torch.sqrt(x.abs()) + (y * y + 1) ** -0.5,
     "saturating": lambda x, y: x.erf() + torch.sigmoid(y) + x.tanh() + F.gelu(y) + torch.special.erf(y),
     "softmax": lambda x, y: x.softmax(1) + F.softmax(y, dim=0) + F.log_softmax(x, dim=-1),
     "losses": lambda x, y: F.cross_entropy(x, LABELS) + F.cross_entropy(x, y.softmax(1)) + F.mse_loss(x, y),
+    "loss options": lambda x, y: (
+        F.cross_entropy(x, LABELS, PUBLIC[3], ignore_index=0, label_smoothing=0.1)
+        + F.cross_entropy(x, y.argmax(1), PUBLIC[3])
+        + F.cross_entropy(y, PUBLIC.softmax(1), PUBLIC[3], label_smoothing=0.2, reduction="sum")
+    ),
     "secret labels": lambda x, y: F.cross_entropy(x, y.argmax(1), reduction="none"),
     "writes": written,
     "relu then write": relu_then_write,
@@ -175,6 +183,22 @@ def test_the_hook_gives_the_methods(two):
         assert isinstance(x.child.child, sy.AdditiveSharingTensor)
         assert "AdditiveSharingTensor | alice, bob; dealer dealer" in repr(x)
         assert (x * x).get().float_prec().tolist() == [2.25, 4.0]
+
+
+def test_a_shared_tensor_serialises_as_handles(cast):
+    x = cast.share(torch.arange(10_000.0)).relu()
+    stored = sy.serialize(x)
+    revived = sy.deserialize(stored)
+    assert len(stored) < 2000
+    assert revived.id == x.id
+    del x
+    assert torch.equal(reveal(revived * revived[2]), torch.arange(10_000.0) * 2)
+
+
+def test_a_logging_link_stacks_on_shares(two):
+    x = sy.LoggingTensor().on(two.share(torch.tensor([-1.0, 3.0])))
+    assert isinstance((x * x).child, sy.LoggingTensor)
+    assert reveal(x.relu() * x).tolist() == [0, 9]
 
 
 def test_views_write_through_and_results_do_not(two):

@@ -29,7 +29,6 @@ REFUSED = {
     "huge": (lambda x: x.repeat(10**10), "limit"),
     "huge product": (lambda x: x[:1, None].expand(10**6, 1) @ x[None, :1].expand(1, 10**6), "limit"),
     "no candidates": (lambda x: x[:0].max(), "empty"),
-    "serialise": (sy.serialize, "AdditiveSharingTensor"),
 }
 
 
@@ -47,6 +46,8 @@ def test_bad_groups_are_refused(two):
     for parties, dealer in (([alice], bob), ([alice, alice], two.dealer), ([alice, bob], bob)):
         with pytest.raises(GradsightError, match="parties with different ids"):
             sy.share(x, *parties, crypto_provider=dealer)
+    with pytest.raises(GradsightError, match="not protocol"):
+        sy.share(x, alice, bob, protocol="snn")
     with pytest.raises(GradsightError, match="must be workers"):
         sy.share(x, alice, bob, crypto_provider="dealer")
 

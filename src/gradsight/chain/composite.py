@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 
 from gradsight.chain.link import Link
+from gradsight.chain.pooling import POOLING, pair
 from gradsight.errors import GradsightError
 
-COMPOSITES: dict[str, Callable[..., Any]] = {}
+COMPOSITES: dict[str, Callable[..., Any]] = dict(POOLING)
 
 
 def _composite(*aliases: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -22,11 +23,6 @@ def _composite(*aliases: str) -> Callable[[Callable[..., Any]], Callable[..., An
         return function
 
     return add
-
-
-def pair(value: Any) -> tuple[int, int]:
-    values = (value,) if isinstance(value, int) else tuple(value)
-    return values[0], values[-1]
 
 
 def dims_of(x: Any, dim: int | Sequence[int] | None) -> tuple[int, ...]:
@@ -250,67 +246,6 @@ def _layer_norm(input: Any, normalized_shape: Any, weight: Any = None, bias: Any
     return _affine(centred * ((centred * centred).mean(dims, True) + eps).rsqrt(), weight, bias, normalized_shape)
 
 
-def _windows(x: Any, kernel: Any, stride: Any, dilation: Any = 1) -> list[Any]:
-    """For each place in the window, the elements that it sees."""
-    (height, width), (down, across), (gap_down, gap_across) = pair(kernel), pair(stride or kernel), pair(dilation)
-    rows, columns = x.shape[-2] - (height - 1) * gap_down, x.shape[-1] - (width - 1) * gap_across
-    return [
-        x[..., top : top + rows : down, left : left + columns : across]
-        for top in range(0, height * gap_down, gap_down)
-        for left in range(0, width * gap_across, gap_across)
-    ]
-
-
-@_composite()
-def _max_pool2d(
-    input: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    padded = any(pair(padding))
-    _refuse("max_pool2d", ceil_mode=ceil_mode, return_indices=return_indices)
-    _refuse("padded max_pool2d", dilation=padded and pair(dilation) != (1, 1))
-    if padded:  # repeating the edge changes no maximum, and needs no infinity
-        for axis, margin in zip((-2, -1), pair(padding), strict=True):
-            input = torch.cat(
-                [*[input.narrow(axis, 0, 1)] * margin, input, *[input.narrow(axis, -1, 1)] * margin], axis
-            )
-    rivals = _windows(input, kernel_size, stride, dilation)
-    while len(rivals) > 1:  # neighbours meet and ties go to the earlier, as in PyTorch
-        winners = [_maximum(early, late) for early, late in zip(rivals[::2], rivals[1::2], strict=False)]
-        rivals = winners + rivals[2 * len(winners) :]
-    return rivals[0]
-
-
-@_composite()
-def _avg_pool2d(
-    input: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Any:
-    rows, columns = pair(padding)
-    _refuse(
-        "avg_pool2d", ceil_mode=ceil_mode, **{"count_include_pad=False": (rows or columns) and not count_include_pad}
-    )
-    parts = _windows(F.pad(input, (columns, columns, rows, rows)) if rows or columns else input, kernel_size, stride)
-    return sum(parts[1:], parts[0]) / (divisor_override or len(parts))
-
-
-@_composite()
-def _adaptive_avg_pool2d(input: Any, output_size: Any) -> Any:
-    (height, width), (rows, columns) = input.shape[-2:], pair(output_size)
-    _refuse("adaptive_avg_pool2d", **{"a size that does not divide the input's": height % rows or width % columns})
-    return input.reshape(*input.shape[:-2], rows, height // rows, columns, width // columns).mean((-3, -1))
-
-
 def reduce_losses(losses: Any, reduction: str) -> Any:
     if reduction not in ("none", "sum", "mean"):
         raise GradsightError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}.")
@@ -331,27 +266,39 @@ def _l1_loss(input: Any, target: Any, reduction: str = "mean", **unsupported: An
 
 
 @_composite()
-def _nll_loss(input: Any, target: Any, ignore_index: int = -100, reduction: str = "mean", **unsupported: Any) -> Any:
+def _nll_loss(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    **unsupported: Any,
+) -> Any:
     _refuse("This loss", **{name: value is not None for name, value in unsupported.items()})
     axis = min(1, input.ndim - 1)
+    count, by_class = input.shape[axis], (-1, *[1] * (input.ndim - 1 - axis))
+    input = input if weight is None else input * weight.reshape(by_class)
+    if label_smoothing:
+        input = input * (1 - label_smoothing) + input.mean(axis, True) * label_smoothing
     if target.ndim == input.ndim:
         return reduce_losses(-(input * target).sum(axis), reduction)
-    count, public = input.shape[axis], type(target) is torch.Tensor
+    public = type(target) is torch.Tensor
     _refuse("A loss on encoded labels", ignore_index=not public and ignore_index != -100)
     counted = target != ignore_index if public else None
     if public and ((target[counted] < 0) | (target[counted] >= count)).any():
         raise GradsightError(f"A label is outside the {count} classes.")
-    classes = torch.arange(count, device=input.device).reshape(-1, *[1] * (input.ndim - 1 - axis))
+    classes = torch.arange(count, device=input.device).reshape(by_class)
     chosen = target.unsqueeze(axis) == (classes if public else beside(target, classes))
-    losses = -torch.where(chosen if counted is None else chosen & counted.unsqueeze(axis), input, 0).sum(axis)
-    return (
-        losses.sum() / int(counted.sum())
-        if counted is not None and reduction == "mean"
-        else reduce_losses(losses, reduction)
-    )
+    chosen = chosen if counted is None else chosen & counted.unsqueeze(axis)
+    losses = -torch.where(chosen, input, 0).sum(axis)
+    if reduction == "mean" and weight is not None:
+        return losses.sum() / (chosen * weight.reshape(by_class)).sum()
+    if reduction == "mean" and counted is not None:
+        return losses.sum() / int(counted.sum())
+    return reduce_losses(losses, reduction)
 
 
 @_composite()
-def _cross_entropy(input: Any, target: Any, label_smoothing: float = 0.0, **options: Any) -> Any:
-    _refuse("cross_entropy", label_smoothing=label_smoothing)
+def _cross_entropy(input: Any, target: Any, **options: Any) -> Any:
     return _nll_loss(input.log_softmax(min(1, input.ndim - 1)), target, **options)

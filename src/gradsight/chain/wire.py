@@ -23,6 +23,7 @@ VERSION = 1
 MAX_NESTING = 32
 MAX_STRUCTURE_BYTES = 8 << 20
 MAX_DIMENSIONS = 32
+_AS_IN_JSON, _NESTED_IN_JSON = frozenset([str, bool, float, type(None)]), (list, dict)  # spare a call for each scalar
 _MAGIC = b"GSCH"
 _HEADER = struct.Struct("<4sHI")
 _DTYPE_NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
@@ -58,7 +59,7 @@ class Held(NamedTuple):
     description: str | None
 
 
-_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Ref, Held, *torch.return_types.all_return_types)}  # type: ignore[attr-defined]
+_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Ref, Held, *torch.return_types.all_return_types)}
 _LINKS: dict[str, type[Link]] = {}
 _L = TypeVar("_L", bound=type[Link])
 
@@ -119,6 +120,8 @@ class _Writer:
         self.blobs: list[Any] = []
 
     def write(self, value: Any, depth: int) -> Any:
+        if type(value) is int and value.bit_length() <= 64:
+            return value
         if isinstance(value, np.generic):
             value = value.item()
         elif isinstance(value, np.ndarray) and value.dtype.kind in "bif":
@@ -132,7 +135,7 @@ class _Writer:
         if depth <= 0:
             raise _too_deep()
         tag, parts = self._take_apart(value)
-        return [tag, *[self.write(part, depth - 1) for part in parts]]
+        return [tag, *[part if type(part) in _AS_IN_JSON else self.write(part, depth - 1) for part in parts]]
 
     def _take_apart(self, value: Any) -> tuple[str, Any]:
         kind = type(value)
@@ -242,7 +245,7 @@ class _Reader:
             raise _too_deep()
         if tag == "tensor":
             return self._tensor(node, depth - 1)
-        parts = [self.read(part, depth - 1) for part in node[1:]]
+        parts = [self.read(part, depth - 1) if type(part) in _NESTED_IN_JSON else part for part in node[1:]]
         return bytes(self.take(*parts)) if tag == "bytes" else _BUILDERS[tag](*parts)
 
     def _tensor(self, node: list[Any], depth: int) -> Tensor:

@@ -6,7 +6,7 @@ finds the borrow of ``(x + r) - r`` in a tree, after Catrina and de Hoogh (2010)
 
 import numpy as np
 
-from gradsight.mpc.bilinear import Bilinear
+from gradsight.mpc.bilinear import ELEMENTWISE, Bilinear
 from gradsight.mpc.bits import bit_planes, spread
 from gradsight.mpc.dealer import TREE_LEVELS, unsigned_quotient
 from gradsight.mpc.party import Party
@@ -49,7 +49,7 @@ def multiply(party: Party, product: Bilinear, x: Words, y: Words, divisor: int =
         result += party.dealt(result.shape)
         return result
     # The product of the masks is left in, and serves as part of the truncation's mask.
-    if party.count == 2:
+    if party.count == 2 and product != ELEMENTWISE:  # where products are dear, spend a bit of range to save two
         party.order("mirrored triple", *sizes, divisor)
         return _finish_truncation(party, _mirrored(party, product, x, y), 2 * divisor)
     party.order("truncated triple", *sizes, divisor)

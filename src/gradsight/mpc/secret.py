@@ -24,20 +24,29 @@ def is_whole(value: Public) -> bool:
     return not value.is_floating_point() if isinstance(value, torch.Tensor) else isinstance(value, int)
 
 
-def encode(value: Public, scale: int) -> torch.Tensor:
-    """The integers that stand for a public value at `scale`."""
-    if not isinstance(value, (torch.Tensor, int, float)) or (isinstance(value, torch.Tensor) and value.is_complex()):
+def _largest(value: Public, scale: int) -> float:
+    """The largest magnitude in a public value. Raises unless shares at `scale` could hold it."""
+    if isinstance(value, (int, float)):
+        largest = abs(value)
+    elif isinstance(value, torch.Tensor) and not value.is_complex():
+        largest = float(value.double().abs().max()) if value.numel() else 0.0
+    else:
         raise GradsightError(f"Shares combine with real numbers and tensors, not with {type(value).__name__}.")
-    if is_whole(value) and scale == 1:
-        return torch.as_tensor(value, dtype=torch.int64)
-    real = torch.as_tensor(value, dtype=torch.float64)
     limit = Ranges(scale).value
-    if real.numel() and not (largest := float(real.abs().max())) < limit:
+    if not largest < limit and not (scale == 1 and is_whole(value)):  # integers have the whole ring
         raise GradsightError(
             f"The plain value {largest:g} cannot meet shares, which hold magnitudes below {limit:.3g}. "
             "Use a finite value in that range."
         )
-    return torch.as_tensor(value, dtype=torch.int64) * scale if is_whole(value) else (real * scale).round().long()
+    return largest
+
+
+def encode(value: Public, scale: int) -> torch.Tensor:
+    """The integers that stand for a public value at `scale`."""
+    _largest(value, scale)
+    if not isinstance(value, torch.Tensor):
+        return torch.tensor(round(value * scale))
+    return value.long() * scale if is_whole(value) else (value.double() * scale).round().long()
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -51,7 +60,8 @@ class Secret:
 
     @classmethod
     def constant(cls, party: Party, value: Public, scale: int, is_bit: bool = False) -> Secret:
-        return cls(party, encode(value, scale) * party.leads, scale, is_bit)
+        integers = encode(value, scale)
+        return cls(party, integers if party.leads else torch.zeros_like(integers), scale, is_bit)
 
     @property
     def shape(self) -> torch.Size:
@@ -131,14 +141,15 @@ class Secret:
         words = protocols.multiply(self.party, product, self.share.numpy(), other.share.numpy(), divisor)
         return Secret(self.party, torch.from_numpy(words), full // divisor).at(scale)
 
-    def _times_public(self, factor: Public) -> Secret:
+    def _times_public(self, factor: Any) -> Secret:
         # A factor keeps its own exponent: at the secret's scale, a learning rate of 1e-5 would be off by half.
-        encode(factor, self.scale)  # refuses what is not a finite real
-        real = torch.as_tensor(factor, dtype=torch.float64)
+        largest, width = _largest(factor, self.scale), fraction_bits(self.scale)
+        shift = min(50, max(width, width + 1 - math.frexp(largest)[1]))
+        if isinstance(factor, float):
+            return self * int(factor) if factor.is_integer() else (self * round(factor * 2**shift)).divided(1 << shift)
+        real = factor.double()
         if bool((real == real.round()).all()):
             return self * real.long()
-        width = fraction_bits(self.scale)
-        shift = min(50, max(width, width + 1 - math.frexp(float(real.abs().max()))[1]))
         scaled = real * 2.0**shift
         high = scaled.round()
         product = self * high.long()

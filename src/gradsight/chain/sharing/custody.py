@@ -10,7 +10,7 @@ from gradsight.chain.fixed import FixedPrecisionTensor
 from gradsight.chain.link import SEE_THROUGH, bottom, links_of
 from gradsight.chain.sharing.seat import SEATS, Seat
 from gradsight.chain.workers.host import Host, handler
-from gradsight.chain.workers.store import PUBLIC, Session
+from gradsight.chain.workers.store import PUBLIC, Entry, Session
 from gradsight.errors import GradsightError
 from gradsight.mpc import Stream, check_memory, split
 
@@ -45,11 +45,16 @@ def keep(host: Host, session: Session, seat: Seat, words: Tensor, marks: frozens
     return host.store.add(Share(words, seat.group), session).key
 
 
+def _share_entry(host: Host, session: Session, key: int) -> Entry:
+    entry = host.store.entry(key, session)
+    if not isinstance(entry.value, Share):
+        raise GradsightError("this object is no share.")
+    return entry
+
+
 def held(host: Host, session: Session, seat: Seat, key: int) -> tuple[Tensor, frozenset[str]]:
     """A stored share and its marks."""
-    share = host.store.entry(key, session).value
-    if not isinstance(share, Share):
-        raise GradsightError("this object is no share.")
+    share = _share_entry(host, session, key).value
     marks = host.store.sources(share.words)
     if marks and share.group != seat.group:
         raise GradsightError("shares of private data stay with the parties and the dealer that they were made for.")
@@ -113,6 +118,14 @@ def collect(host: Host, session: Session, *, group: str, owner: str) -> int:
     if delivery is None or delivery[0] != owner:
         raise GradsightError(f"no share has come from {owner!r:.60}.")
     return keep(host, session, seat, _unpack(host, delivery[1]), delivery[2])
+
+
+@handler("mpc.hold")
+def hold(host: Host, session: Session, *, key: int) -> torch.Size:
+    """One more handle on a share."""
+    entry = _share_entry(host, session, key)
+    host.store.hold(entry, session)
+    return entry.value.words.shape
 
 
 @handler("mpc.open")

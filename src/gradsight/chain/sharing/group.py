@@ -17,11 +17,10 @@ from gradsight.chain.sharing.custody import parcels
 from gradsight.chain.sharing.seat import MOST_PARTIES, STOPPED_BY_PEER
 from gradsight.chain.sharing.shares import ONE_STEP, Operand, Shares, catch_up
 from gradsight.chain.sharing.steps import SILENT, WRITES
-from gradsight.chain.wire import Ref
 from gradsight.chain.workers.handle import Worker
 from gradsight.chain.workers.host import PROTOCOL
 from gradsight.errors import GradsightError
-from gradsight.intercept import Call, current_site, map_tensors, tensors_in
+from gradsight.intercept import Call, current_site, tensors_in
 
 
 @cache
@@ -135,15 +134,8 @@ class Group:
     def preview(self, call: Call) -> None:
         """Sees each fixed-point call before it is broken into steps. Only a dry run looks."""
 
-    def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], unit: int) -> Any:
-        """Run an operation on the `Operand`s among the arguments. Returns one `Operand`, or a tuple of them."""
-        operands: list[Operand] = []
-
-        def refer(operand: Operand) -> Ref:
-            operands.append(operand)
-            return Ref(len(operands) - 1)
-
-        args, kwargs = map_tensors(refer, (args, kwargs), Operand)
+    def step(self, name: str, operands: list[Operand], args: tuple[Any, ...], kwargs: dict[str, Any], unit: int) -> Any:
+        """Run an operation in whose arguments each `Ref` counts into `operands`. Returns an `Operand`, or a tuple."""
         silent = name in SILENT or (name == "add" and not any(operand.is_bit for operand in operands))
         with ONE_STEP:
             if name in WRITES:
@@ -159,12 +151,9 @@ class Group:
             except GradsightError as error:
                 raise GradsightError(f"{name} on shares failed ({current_site()}). {error}") from None
         first = replies[0]
-        traffic.count(
-            first.rounds,
-            sum(reply.sent_bytes for reply in replies),
-            sum(reply.dealt_bytes for reply in replies),
-            sum(public.nbytes for public in tensors_in((args, kwargs))) * len(replies),
-        )
+        if traffic.is_counted():
+            public_bytes = sum(public.nbytes for public in tensors_in((args, kwargs))) * len(replies)
+            traffic.count(first.rounds, first.sent_bytes * len(replies), replies[-1].dealt_bytes, public_bytes)
         results = tuple(
             Operand(Shares(self, shape, [reply.holds[place] for reply in replies]), scale, is_bit)
             for place, (_, shape, scale, is_bit) in enumerate(first.results)

@@ -15,6 +15,7 @@ from gradsight.chain.link import Link, Wrapper
 from gradsight.chain.sharing.group import Group
 from gradsight.chain.sharing.shares import Operand
 from gradsight.chain.sharing.tensor import AdditiveSharingTensor
+from gradsight.chain.wire import Ref
 from gradsight.chain.workers.virtual import VirtualWorker
 from gradsight.errors import GradsightError
 from gradsight.intercept import Call, current_site, map_tensors, tensors_in
@@ -96,9 +97,10 @@ class _Rehearsal(Group):
                 fits = (values >= 0) & (values < classes) & (values == values.round())
                 _require(call.name, "label", values, fits, f"a whole number from 0 to {classes - 1}")
 
-    def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], unit: int) -> Any:
-        result = super().step(name, args, kwargs, unit)  # first, as it words the errors of shape
+    def step(self, name: str, operands: list[Operand], args: tuple[Any, ...], kwargs: dict[str, Any], unit: int) -> Any:
+        result = super().step(name, operands, args, kwargs, unit)  # first, as it words the errors of shape
         if name in mpc.OPERATIONS and isinstance(result, Operand):
+            args, kwargs = map_tensors(lambda ref: operands[ref.key], (args, kwargs), Ref)
             self._check(name, args, kwargs, mpc.Ranges(result.scale))
         return result
 

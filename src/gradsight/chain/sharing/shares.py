@@ -11,6 +11,7 @@ import torch
 
 from gradsight.chain.pointer import Hold
 from gradsight.chain.sharing import traffic
+from gradsight.chain.wire import Ref
 from gradsight.errors import GradsightError
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Shares:
     def holds(self) -> list[Hold]:
         with ONE_STEP:
             if self.before_relu is not None:
-                result = self.group.step("relu", (self.before_relu,), {}, 1)
+                result = self.group.step("relu", [self.before_relu], (Ref(0),), {}, 1)
                 self._holds, self.before_relu = result.shares.holds, None
                 del _POSTPONED[id(self)]
         return self._holds

@@ -30,6 +30,7 @@ _MAY_GROW = words(
     """expand broadcast_to repeat tile repeat_interleave index_select gather take take_along_dim diag unfold pad
     split split_with_sizes chunk tensor_split unbind"""
 )
+_NO_LARGER = WRITES | words("view reshape t transpose permute detach neg sum")
 _MOVERS: dict[str, Callable[..., Any]] = {
     **{name: getattr(Tensor, name, None) or getattr(Tensor, f"__{name}__") for name in MOVES},
     "pad": lambda x, pad, mode="constant", value=None: F.pad(x, pad, mode),
@@ -74,8 +75,14 @@ SILENT = frozenset(_REARRANGING) | words("sub neg sum cumsum")  # these never wa
 
 
 def _check_size(host: Host, name: str, call: Call) -> None:
+    if name in _NO_LARGER:
+        return
     shapes = [operand.shape for operand in call.tensors((Secret, Tensor))]  # type: ignore[arg-type]
-    size = math.prod(np.broadcast_shapes(*shapes)) if name in _BROADCASTING else max(map(math.prod, shapes))
+    size = (
+        math.prod(np.broadcast_shapes(*shapes))
+        if name in _BROADCASTING and len(set(shapes)) > 1
+        else max(map(math.prod, shapes))
+    )
     if name in JOINS:
         size = sum(map(math.prod, shapes))
     elif name in _MAY_GROW or (name == "getitem" and _holds_any(call.args[1:], (Tensor, list))):

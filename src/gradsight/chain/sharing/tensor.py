@@ -9,19 +9,23 @@ from gradsight import mpc
 from gradsight.chain.fixed import FixedPrecisionTensor
 from gradsight.chain.fixed.arithmetic import result_dtype
 from gradsight.chain.link import Link, bottom
-from gradsight.chain.pointer import PointerTensor
+from gradsight.chain.pointer import Hold, PointerTensor
 from gradsight.chain.sharing.group import Group
 from gradsight.chain.sharing.shares import Operand, Shares
 from gradsight.chain.sharing.steps import NON_LINEAR, STEPS, WRITES
 from gradsight.chain.spelling import canonical, is_scalar_read, target_of, words
-from gradsight.chain.workers.handle import Worker
+from gradsight.chain.wire import Ref, register
+from gradsight.chain.workers.handle import Worker, resolve
 from gradsight.errors import GradsightError
-from gradsight.intercept import Call, current_site, map_tensors, tensors_in
+from gradsight.intercept import Call, current_site, map_tensors
 
 MULTIPLYING = NON_LINEAR | words("mul div matmul linear conv2d prod")
+_OPERANDS: Any = (Link, Tensor)
+_KEYWORDS = {"input": "x"}
 _CPU = torch.device("cpu")
 
 
+@register
 class AdditiveSharingTensor(Link):
     """Integers modulo 2^64, split so that only all the parties together could tell them. Made by ``.share()``."""
 
@@ -43,6 +47,22 @@ class AdditiveSharingTensor(Link):
     def over(self, child: Any) -> Self:
         raise GradsightError("Shares are the last link of a chain. Use x.fix_prec().share(...).")
 
+    def state(self) -> dict[str, Any]:
+        """Handles, as for a pointer. The shares stay where they are."""
+        parties = [(hold.worker.address, hold.key) for hold in self.shares.holds]
+        return {"parties": parties, "dealer": self.crypto_provider and self.crypto_provider.address}
+
+    @classmethod
+    def revive(cls, state: dict[str, Any], child: Any) -> Self:
+        holds, shapes = [], set()
+        for address, key in sorted(state["parties"], key=lambda party: str(party[0]["id"])):
+            worker = resolve(address)
+            shapes.add(worker.request("mpc.hold", key=key))
+            holds.append(Hold(worker, key))
+        (shape,) = shapes
+        group = Group.of([hold.worker for hold in holds], state["dealer"] and resolve(state["dealer"]))
+        return cls(Shares(group, shape, holds))
+
     def get(self) -> Any:  # type: ignore[override]
         """The opened integers. The shares stay usable."""
         if self.behind_pointer:  # code written for PySyft fetches the handle with this call, and must not open data
@@ -59,14 +79,14 @@ class AdditiveSharingTensor(Link):
                 f"Cannot read or branch on a secret ({current_site()}). Use torch.where, or open it with .get()."
             )
         target, plain = target_of(call), canonical(call)
-        if plain.name not in STEPS:
-            raise GradsightError(f"{plain.name} is not supported on secret shares ({current_site()}).")
+        if (name := plain.name) not in STEPS:
+            raise GradsightError(f"{name} is not supported on secret shares ({current_site()}).")
         if target is not None and not isinstance(target, AdditiveSharingTensor):
             raise GradsightError(f"Cannot write a secret into a plain tensor ({current_site()}). Write x = x + y.")
-        if plain.name in WRITES:
-            _integer_step(plain.name, plain.args[: 2 + (plain.name == "setitem")], {})
+        if name in WRITES:
+            _integer_step(name, plain.args[: 2 + (name == "setitem")], {})
             return target
-        result = _integer_step(plain.name, plain.args, plain.kwargs)
+        result = _integer_step(name, plain.args, plain.kwargs)
         if target is not None and result.shape != target.shape:
             raise GradsightError(f"{call.name} cannot change the shape of shares in place ({current_site()}).")
         return result if target is None else target.copy_(result)
@@ -74,44 +94,72 @@ class AdditiveSharingTensor(Link):
     def evaluate(self, call: Call) -> Any:
         """Answer a call on fixed-point tensors over shares in one step, if the parties have a protocol for it."""
         self.shares.group.preview(call)
-        name, fixed = call.name, call.tensors(FixedPrecisionTensor)[0]
-        if name not in mpc.OPERATIONS:
+        if (name := call.name) not in mpc.OPERATIONS:
             return NotImplemented
+        kwargs = dict(call.kwargs)
+        asked = kwargs.pop("dtype", None)
+        order = _Order(name, call.args, kwargs)
+        fixed = next(x for x in order.given if type(x) is FixedPrecisionTensor)
         if name in MULTIPLYING and fixed.unit > mpc.LARGEST_UNIT:
             raise GradsightError(
                 f"{name} on shares has no room at a precision finer than 2**-24 ({current_site()}). "
                 "Lower precision_fractional."
             )
-        kwargs = dict(call.kwargs)
-        asked = kwargs.pop("dtype", None)
-        args, kwargs = map_tensors(_fixed_operand, (call.args, kwargs), FixedPrecisionTensor)
-        result = _reordered(name, args, kwargs, fixed.unit) or _step(name, args, kwargs, fixed.unit)
-        floating = result_dtype(fixed, *call.tensors((Tensor, Link)), 1.0)  # type: ignore[arg-type]
+        floating = result_dtype(fixed, *order.given, 1.0)
 
         def typed(part: Operand) -> FixedPrecisionTensor:
             dtype = torch.bool if part.is_bit else floating if part.scale > 1 else torch.int64
             link = fixed.typed(AdditiveSharingTensor(part.shares), dtype)
             return link if asked is None else link.to(asked)
 
-        return _named(name, map_tensors(typed, result, Operand))
+        return _named(name, map_tensors(typed, order.run_reordered(fixed.unit), Operand))
 
 
-def _fixed_operand(fixed: FixedPrecisionTensor) -> Operand | Tensor:
-    if isinstance(fixed.child, AdditiveSharingTensor):
-        return Operand(fixed.child.shares, fixed.scale, fixed.dtype is torch.bool)
-    return bottom(fixed.values())
+class _Order:
+    """A call taken apart in one pass: each secret in `args` and `kwargs` is a `Ref` that counts into `operands`."""
 
+    def __init__(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.name = name
+        self.operands: list[Operand] = []
+        self.given: list[Any] = []
+        self.args = map_tensors(self._refer, args, _OPERANDS)
+        self.kwargs = {_KEYWORDS.get(key, key): map_tensors(self._refer, x, _OPERANDS) for key, x in kwargs.items()}
 
-def _reordered(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], unit: int) -> Operand | None:
-    """ReLU is put off, so that max pooling, with which it commutes, can go first."""
-    x = args[0] if args else None
-    if not isinstance(x, Operand) or x.shares.group.dealer is None:
-        return None
-    if name == "max_pool2d" and x.shares.before_relu is not None and not kwargs.get("return_indices"):
-        x = _step(name, (x.shares.before_relu, *args[1:]), kwargs, unit)
-    elif name != "relu":
-        return None
-    return x._replace(shares=Shares.relu_of(x))
+    def _refer(self, x: Any) -> Ref | Tensor:
+        self.given.append(x)
+        if type(x) is AdditiveSharingTensor:
+            self.operands.append(Operand(x.shares))
+        elif type(x) is FixedPrecisionTensor and type(x.child) is AdditiveSharingTensor:
+            self.operands.append(Operand(x.child.shares, x.scale, x.dtype is torch.bool))
+        elif isinstance(x, (Tensor, FixedPrecisionTensor)):
+            return x.detach() if isinstance(x, Tensor) else bottom(x.values())
+        else:
+            raise GradsightError(f"Cannot mix shares with a {type(x).__name__} in {self.name} ({current_site()}).")
+        return Ref(len(self.operands) - 1)
+
+    def _group(self) -> Group:
+        group = self.operands[0].shares.group
+        for other in (operand.shares.group for operand in self.operands[1:]):
+            if other is not group and other.parties != group.parties:
+                raise GradsightError(
+                    f"{self.name} mixes shares held by ({group.describe()}) and by ({other.describe()}) "
+                    f"({current_site()}). Share both among the same parties."
+                )
+            group = group if group.dealer else other
+        return group
+
+    def run(self, unit: int) -> Any:
+        return self._group().step(self.name, self.operands, self.args, self.kwargs, unit)
+
+    def run_reordered(self, unit: int) -> Any:
+        """ReLU is put off, so that max pooling, with which it commutes, can go first."""
+        x = self.operands[0]
+        if self.name == "max_pool2d" and x.shares.before_relu is not None and not self.kwargs.get("return_indices"):
+            self.operands[0] = x.shares.before_relu
+            x = self.run(unit)
+        elif self.name != "relu" or x.shares.group.dealer is None:
+            return self.run(unit)
+        return x._replace(shares=Shares.relu_of(x))
 
 
 def _named(name: str, result: Any) -> Any:
@@ -119,29 +167,23 @@ def _named(name: str, result: Any) -> Any:
 
 
 def _integer_step(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = map_tensors(lambda link: Operand(link.shares), (args, kwargs), AdditiveSharingTensor)
-    result = _step(name, args, kwargs, 1)
-    return _named(name, map_tensors(lambda part: AdditiveSharingTensor(part.shares), result, Operand))
+    order = _Order(name, args, kwargs)
+    return _named(name, map_tensors(lambda part: AdditiveSharingTensor(part.shares), order.run(1), Operand))
 
 
-def _step(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], unit: int) -> Any:
-    for other in tensors_in((args, kwargs), Link):
-        raise GradsightError(f"Cannot mix shares with a {type(other).__name__} in {name} ({current_site()}).")
-    groups = [operand.shares.group for operand in tensors_in((args, kwargs), Operand)]
-    group = next((group for group in groups if group.dealer), groups[0])
-    for other in groups:
-        if other is not group and other.parties != group.parties:
-            raise GradsightError(
-                f"{name} mixes shares held by ({groups[0].describe()}) and by ({groups[-1].describe()}) "
-                f"({current_site()}). Share both among the same parties."
-            )
-    kwargs = {"x" if key == "input" else key: value for key, value in kwargs.items()}
-    return group.step(name, *map_tensors(Tensor.detach, (args, kwargs)), unit)
+def _refuse_options(options: dict[str, Any]) -> None:
+    if options:
+        raise GradsightError(f"share() takes crypto_provider and requires_grad, but not {', '.join(options)}.")
 
 
 def share(
-    integers: Tensor, workers: tuple[Worker, ...], crypto_provider: Worker | None, encoding: dict[str, Any] | None
+    integers: Tensor,
+    workers: tuple[Worker, ...],
+    crypto_provider: Worker | None,
+    encoding: dict[str, Any] | None,
+    **options: Any,
 ) -> AdditiveSharingTensor:
+    _refuse_options(options)
     if encoding is not None and integers.numel() and max(-int(integers.min()), int(integers.max())) >= 2**61:
         limit = mpc.Ranges(encoding["base"] ** encoding["precision_fractional"]).value
         raise GradsightError(
@@ -151,8 +193,9 @@ def share(
 
 
 def share_remote(
-    pointer: PointerTensor, workers: tuple[Worker, ...], crypto_provider: Worker | None
+    pointer: PointerTensor, workers: tuple[Worker, ...], crypto_provider: Worker | None, **options: Any
 ) -> AdditiveSharingTensor:
+    _refuse_options(options)
     link = AdditiveSharingTensor(Group.of(workers, crypto_provider).share_remote(pointer))
     link.behind_pointer = True
     return link

@@ -33,6 +33,10 @@ def counting() -> Iterator[Traffic]:
         _COUNTING.reset(token)
 
 
+def is_counted() -> bool:
+    return bool(_COUNTING.get())
+
+
 def count(rounds: int = 0, party_bytes: int = 0, dealer_bytes: int = 0, io_bytes: int = 0) -> None:
     for traffic in _COUNTING.get():
         traffic.rounds += rounds
