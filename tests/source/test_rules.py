@@ -32,6 +32,9 @@ SAMPLES = {
     "reshape": [(u(2, 3), (3, -1))],
     "expand_dims": [(u(2, 3), -1)],
     "squeeze": [(u(1, 3, 1),), (u(1, 3, 1), -1)],
+    "copy_as": [(u(2, 3), "F")],
+    "orthonormal": [(u(2, 4, 3),)],
+    **{name: [(u(2, 4, 3),), (u(2, 3),)] for name in ("svdvals", "singular_vectors")},
     "cast_like": [(u(3), u(2))],
     "broadcast_to": [(u(3, 1), (2, 3, 4))],
     "unbroadcast": [(u(2, 3, 4), (3, 1)), (u(3, 4), (3, 1)), (u(3), (1, 3))],
@@ -111,6 +114,7 @@ def test_rule_on_numpy(rule):
 
 
 NUMPY_ONLY = "cbrt gather ungather prod cumprod relabel unrelabel det cofactors logabsdet eigvalsh eigenvectors"
+NUMPY_ONLY += " svdvals singular_vectors orthonormal"
 
 
 @pytest.mark.parametrize("rule", [rule for rule in EXACT if rule.op.name not in NUMPY_ONLY.split()], ids=str)

@@ -53,6 +53,12 @@ def copy(x: Array) -> Array:
 
 
 @operation(_MOVES)
+def copy_as(x: Array, order: str) -> Array:
+    """A copy with a chosen layout in memory, which decides whether reshaping it gives a view."""
+    return x.copy(order) if isinstance(x, np.ndarray) else x  # type: ignore[arg-type]
+
+
+@operation(_MOVES)
 def cast_like(x: Array, like: Array) -> Array:
     """A copy of `x` in the floating-point format of `like`."""
     return np.array(x, np.result_type(like, 0.0))[()]

@@ -11,6 +11,19 @@ solve = define("solve", Trait.NONE, "a b")
 det = define("det", Trait.NONE)
 cholesky = define("cholesky", Trait.NONE)
 eigvalsh = define("eigvalsh", Trait.NONE)
+svdvals = define("svdvals", Trait.NONE)
+
+
+@operation()
+def singular_vectors(x: Array) -> Array:
+    """U of the reduced singular value decomposition."""
+    return np.linalg.svd(x, full_matrices=False)[0]
+
+
+@operation()
+def orthonormal(x: Array) -> Array:
+    """Q of the QR decomposition of a matrix that is not wider than it is tall."""
+    return np.linalg.qr(x)[0]
 
 
 @operation()

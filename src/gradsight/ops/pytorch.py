@@ -77,6 +77,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "indicator": lambda condition, like: torch.ones_like(like) * condition,
     "asarray": lambda x: x,
     "copy": torch.clone,
+    "copy_as": lambda x, order: x.clone(),
     "cast_like": lambda x, like: torch.as_tensor(x, dtype=like.dtype, device=like.device).clone(),
     "scatter": _scatter,
     "expand_dims": torch.unsqueeze,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from gradsight.ops import layout
-from gradsight.ops.elementwise import exp, log
+from gradsight.ops.elementwise import exp, log, sqrt
 from gradsight.ops.layout import Shape, broadcast_to, reshape
 from gradsight.ops.op import Array, Trait, define, operation
 
@@ -58,6 +58,12 @@ def unbroadcast(x: Array, shape: Shape) -> Array:
     kept = layout.shape(x)[added:]
     x = reshape(x, kept) if added else x
     return x if kept == tuple(shape) else broadcast_to(x, shape)
+
+
+@operation(Trait.REDUCTION, portable=True)
+def norm(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The Euclidean length."""
+    return sqrt(sum(x * x, axis, keepdims))
 
 
 @operation(aliases="_log_softmax", portable=True)

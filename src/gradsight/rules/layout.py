@@ -25,6 +25,7 @@ def copy(d: Array, y: Array, x: Array) -> Array:
     return d
 
 
+@EXACT.linear(ops.copy_as)
 @EXACT.linear(ops.cast_like)
 def cast_like(d: Array, y: Array, x: Array, like: Array) -> Array:
     return d

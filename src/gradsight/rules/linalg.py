@@ -167,3 +167,49 @@ def eigenvectors(d: Array, y: Array, x: Array) -> Array:
 @EXACT.jvp(ops.eigenvectors)
 def eigenvectors_tangent(d: Array, y: Array, x: Array) -> Array:
     return y @ (inverse_gaps(x) * (transposed(y) @ mirrored(d) @ y))
+
+
+@EXACT.vjp(ops.svdvals)
+def svdvals(d: Array, y: Array, x: Array) -> Array:
+    u = ops.singular_vectors(x)
+    return (u * (d / y)[..., None, :]) @ (transposed(u) @ x)
+
+
+@EXACT.jvp(ops.svdvals)
+def svdvals_tangent(d: Array, y: Array, x: Array) -> Array:
+    rows = transposed(ops.singular_vectors(x))
+    return ops.sum((rows @ d) * (rows @ x), -1) / y
+
+
+def turned(change: Array, u: Array, x: Array) -> Array:
+    """How the eigenvectors `u` of x x' answer `change`, a change of x x' times `u`."""
+    squares, same = ops.svdvals(x) ** 2, ops.identity_like(transposed(u) @ u)
+    inner = transposed(u) @ change
+    gaps = (1 - same) / (squares[..., None, :] - squares[..., :, None] + same)
+    return u @ (gaps * inner) + (change - u @ inner) / squares[..., None, :]
+
+
+@EXACT.vjp(ops.singular_vectors)
+def singular_vectors(d: Array, y: Array, x: Array) -> Array:
+    half = turned(d, y, x) @ transposed(y)
+    return (half + transposed(half)) @ x
+
+
+@EXACT.jvp(ops.singular_vectors)
+def singular_vectors_tangent(d: Array, y: Array, x: Array) -> Array:
+    half = d @ transposed(x)
+    return turned((half + transposed(half)) @ y, y, x)
+
+
+@EXACT.vjp(ops.orthonormal)
+def orthonormal(d: Array, y: Array, x: Array) -> Array:
+    inner = transposed(y) @ d
+    return (d + y @ (ops.tril(inner - transposed(inner), -1) - inner)) @ ops.inv(transposed(x) @ y)
+
+
+@EXACT.jvp(ops.orthonormal)
+def orthonormal_tangent(d: Array, y: Array, x: Array) -> Array:
+    scaled = d @ ops.inv(transposed(y) @ x)
+    inner = transposed(y) @ scaled
+    lower = ops.tril(inner, -1)
+    return scaled + y @ (lower - transposed(lower) - inner)

@@ -71,6 +71,17 @@ def prod_tangent(d: Array, y: Array, x: Array, axis: Axis, keepdims: bool) -> Ar
     return ops.sum(d * other_factors(x, axis), axis, keepdims)
 
 
+@EXACT.vjp(ops.norm)
+def norm(d: Array, y: Array, x: Array, axis: Axis, keepdims: bool) -> Array:
+    # A zero vector gets the gradient zero, as abs does at zero.
+    return ops.unreduce(d / (y + ops.indicator(y == 0, y)), ops.shape(x), axis, keepdims) * x
+
+
+@EXACT.jvp(ops.norm)
+def norm_tangent(d: Array, y: Array, x: Array, axis: Axis, keepdims: bool) -> Array:
+    return ops.sum(d * x, axis, keepdims) / (y + ops.indicator(y == 0, y))
+
+
 @EXACT.linear(ops.cumsum)
 def cumsum(d: Array, y: Array, x: Array, axis: int | None) -> Array:
     return ops.reshape(ops.flip(ops.cumsum(ops.flip(d, axis), axis), axis), ops.shape(x))

@@ -1,0 +1,203 @@
+"""The type and rank of what an operation, a library call or an index gives. Where unsure, the rank is left unknown."""
+
+from collections.abc import Callable, Hashable
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from gradsight import ops
+from gradsight.ops import Trait
+from gradsight.source import runtime
+from gradsight.source.analysis.facts import ANY, BOOL, CONTAINERS, INT, NUMERIC, OTHER, Facts, Value, Values, number
+from gradsight.source.ir import NONE, Atom, Const, Index, Var, known
+
+Rank = int | None
+_HIGHEST_RANK = 8
+_SAME_RANK = """copy copy_as cast_like transpose swapaxes moveaxis flip roll asarray zeros_like indicator softmax log_softmax inv
+cholesky cofactors eigenvectors orthonormal singular_vectors"""
+_KEEPS_INTEGERS = "add subtract multiply floor_divide remainder negative abs maximum minimum sum max min prod clip where"
+
+
+def numeric(facts: Facts, site: Hashable, ranks: set[Rank], dtype: str, active: bool = False) -> Values:
+    """Fresh numbers or arrays. Rank 0 is a number."""
+    known_ranks = {None if facts.foreign or (rank or 0) > _HIGHEST_RANK or (rank or 0) < 0 else rank for rank in ranks}
+    return {number(dtype, active) if rank == 0 else Value("array", site, rank, dtype, active) for rank in known_ranks}
+
+
+def lengths(facts: Facts, shape: Atom) -> set[Rank]:
+    """How many axes a shape, or an `axis` argument, names."""
+    return {1 if each.kind == "number" else each.rank if each.kind == "tuple" else None for each in facts.of(shape)}
+
+
+def _combine(function: Callable[..., Rank], *choices: set[Rank]) -> set[Rank]:
+    return {None if None in ranks else function(*ranks) for ranks in product(*choices)}
+
+
+def broadcast(facts: Facts, args: list[Atom]) -> set[Rank]:
+    choices = [facts.ranks(facts.of(arg)) or ({0} if facts.of(arg) else set()) for arg in args]
+    return _combine(lambda *ranks: max(ranks), *choices)
+
+
+def _reduced(facts: Facts, ranks: set[Rank], axis: Atom, keepdims: Atom) -> set[Rank]:
+    found = set(ranks) if True in facts.outcomes(keepdims) else set()
+    if False in facts.outcomes(keepdims):
+        for value in facts.of(axis):
+            lost = 1 if value.kind == "number" else value.rank if value.kind == "tuple" else None
+            found |= {0} if value.constant is None else _combine(lambda a, b: a - b, ranks, {lost})
+    return found
+
+
+def _labelled(subscripts: Atom) -> set[Rank]:
+    text = known(subscripts)
+    return {None if text is None or "." in text.value else len(text.value.partition("->")[2])}
+
+
+def ranks_of(facts: Facts, op: ops.Op, args: list[Atom]) -> set[Rank]:
+    first, name = facts.ranks(facts.of(args[0])), op.name
+    if name in _SAME_RANK.split():
+        return first
+    if Trait.ELEMENTWISE in op.traits:
+        return broadcast(facts, args)
+    if Trait.REDUCTION in op.traits:
+        return _reduced(facts, first, *args[1:])
+    if "shape" in op.required[1:]:
+        return lengths(facts, args[op.required.index("shape")])
+    if name in ("cumsum", "cumprod"):
+        return {rank for value in facts.of(args[1]) for rank in ({1} if value.constant is None else first)}
+    second = facts.ranks(facts.of(args[-1]))
+    rules: dict[str, Callable[[], set[Rank]]] = {
+        "matmul": lambda: _combine(lambda a, b: max(a, b) if min(a, b) > 1 else a + b - 2, first, second),
+        "solve": lambda: _combine(lambda a, b: a - 1 if b == 1 else max(a, b), first, second),
+        "ravel": lambda: {1},
+        "stack": lambda: first,
+        "concatenate": lambda: _combine(lambda a: a - 1, first),
+        **dict.fromkeys(("eigvalsh", "svdvals"), lambda: _combine(lambda a: a - 1, first)),
+        "expand_dims": lambda: _combine(lambda a, b: a + b, first, lengths(facts, args[1])),
+        "squeeze": lambda: _combine(lambda a, b: a - b, first, lengths(facts, args[1])),
+        "gather": lambda: second,
+        "numbered": lambda: lengths(facts, args[0]),
+        "contract": lambda: _labelled(args[0]),
+        "relabel": lambda: _labelled(args[1]),
+        **dict.fromkeys(("det", "logabsdet"), lambda: _combine(lambda a: a - 2, first)),
+        **dict.fromkeys(("tril", "triu"), lambda: _combine(lambda a: max(a, 2), first)),
+    }
+    return rules[name]() if name in rules else {None}
+
+
+def dtype_of(facts: Facts, op: ops.Op, args: list[Atom]) -> str:
+    if op is ops.numbered:
+        return "i"
+    if Trait.ELEMENTWISE not in op.traits and op not in (ops.matmul, ops.contract):
+        args = args[:1]
+    dtypes = facts.dtypes(value for arg in args[op is ops.where :] for value in facts.of(arg))
+    if any(facts.dtypes(facts.of(arg)) == {"f"} for arg in args[op is ops.where :]) and "c" not in dtypes:
+        return "f"
+    moves = Trait.LINEAR in op.traits and op not in (ops.mean, ops.cast_like)
+    return "i" if dtypes == {"i"} and (moves or op.name in _KEEPS_INTEGERS.split()) else "?"
+
+
+def indexed_ranks(facts: Facts, rank: Rank, index: Index) -> set[Rank]:
+    if rank is None:
+        return {None}
+    gained = 0
+    for part in index.parts:
+        if part is NONE:
+            rank += 1
+        elif not isinstance(part, tuple) and not (isinstance(part, Const) and part.value is ...):
+            values = {value for value in facts.of(part) if value.constant is not None}
+            ranks, dtypes = facts.ranks(values), facts.dtypes(values)
+            if not facts.of(part):
+                return set()
+            width = ranks.pop() if len(ranks) == 1 else None
+            if width is None or any(value.kind in ("other", "tuple") for value in values):
+                return {None}
+            if dtypes == {"b"} and width:
+                rank, gained = rank - width, max(gained, 1)
+            elif dtypes == {"i"} or (width == 0 and "b" not in dtypes):
+                rank, gained = rank - 1, max(gained, width)
+            else:
+                return {None}
+    ellipsis = any(isinstance(part, Const) and part.value is ... for part in index.parts)
+    return {None if ellipsis and rank + gained == 0 else rank + gained}
+
+
+def shape_tuple(facts: Facts, site: Hashable, ranks: set[Rank]) -> Values:
+    facts.heap[site][ANY].add(INT)
+    return {Value("tuple", site, rank) for rank in ranks}
+
+
+def _instance_of(value: Value, classes: tuple[type, ...]) -> set[bool]:
+    exact = {"list": list, "tuple": tuple, "dict": dict}.get(value.kind)
+    exact = np.ndarray if value.kind == "array" and value.rank else exact
+    if exact is not None:
+        maybe = any(issubclass(each, exact) and each is not runtime.Cell for each in classes)
+        return {True} if issubclass(exact, classes) else {False, maybe}
+    never: tuple[type, ...] = (list, tuple, dict, *([np.ndarray] if value.kind != "array" else []))
+    return {False} if value.kind != "unknown" and all(issubclass(each, never) for each in classes) else {True, False}
+
+
+def _classes(atom: Atom) -> tuple[Any, ...]:
+    if isinstance(atom, Var):
+        return tuple(each for item in atom.items or [NONE] for each in _classes(item))
+    return getattr(atom.value, "__args__", (atom.value,))
+
+
+def truths(outcomes: set[bool]) -> Values:
+    return {number("b", constant=outcome) for outcome in outcomes}
+
+
+def described(facts: Facts, result: str, site: Hashable, args: list[Atom], named: dict[str, Atom]) -> Values:
+    """The result of a call that carries no derivative, from the word that the library's table has for it."""
+    first = facts.of(args[0]) if args else set()
+    ranks = facts.ranks(first)
+    simple = {"int": INT, "bool": BOOL, "float": number("f"), "other": OTHER}
+    if result in simple:
+        return {simple[result]}
+    if result == "isinstance" and all(isinstance(each, type) for each in _classes(args[1])):
+        return truths({outcome for value in first for outcome in _instance_of(value, _classes(args[1]))})
+    if result == "ndim":
+        return {number("i", constant=ANY if rank is None else rank) for rank in ranks} or ({INT} if first else set())
+    if result == "shape":
+        return shape_tuple(facts, site, ranks)
+    if result in ("each", "mask"):
+        dtypes = {"b"} if result == "mask" else facts.dtypes(value for arg in args for value in facts.of(arg))
+        return numeric(facts, site, broadcast(facts, args), dtypes.pop() if dtypes in ({"b"}, {"i"}) else "?")
+    if result == "zeros" and not any(each.kind in (*CONTAINERS, "unknown") for each in first):
+        return numeric(facts, site, ranks | {0 for each in first if each.kind == "other"}, "f")
+    if result == "shadow" and all(each.kind == "array" and each.rank for each in first):
+        return numeric(facts, site, ranks, "f")
+    if result == "position":
+        return numeric(facts, site, {None if len(args) > 1 or named else 0}, "i")
+    if result == "indices":
+        facts.heap[site][ANY].add(INT)
+        return {Value("list", site)}
+    if result == "random":
+        return numeric(facts, site, {None}, "?")
+    arrays: dict[str, set[Rank]] = {
+        "like": ranks,
+        "order": {None} if "axis" in named or len(args) > 1 else ranks,
+        "filled": lengths(facts, args[0]) if args else {None},
+        "range": {1},
+        "vector": {1} if all(facts.is_number(arg) for arg in args) else {None},
+        "matrix": {2},
+        "array": {None},
+    }
+    if result not in arrays:
+        return {BOOL if result == "isinstance" else Value("unknown", site)}
+    rank_set = {None} if named.keys() & {"shape", "ndmin"} else {rank or None for rank in arrays[result]}
+    return numeric(facts, site, rank_set, _made_dtype(facts, result, args, named))
+
+
+def _made_dtype(facts: Facts, result: str, args: list[Atom], named: dict[str, Atom]) -> str:
+    if "dtype" in named or (result in ("like", "filled") and len(args) > 1):
+        given = named.get("dtype") or args[1]
+        return np.dtype(given.value).kind if isinstance(given, Const) and isinstance(given.value, type) else "?"
+    if result in ("like", "range"):
+        dtypes = facts.dtypes(value for arg in args for value in facts.of(arg))
+        return dtypes.pop() if len(dtypes) == 1 else "f" if dtypes == {"i", "f"} and _all_numeric(facts, args) else "?"
+    return {"order": "i", "array": "?"}.get(result, "f")
+
+
+def _all_numeric(facts: Facts, args: list[Atom]) -> bool:
+    return all(len(facts.dtypes(facts.of(arg))) == 1 and facts.kinds(arg) <= NUMERIC for arg in args)

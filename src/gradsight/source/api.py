@@ -1,0 +1,74 @@
+"""The entry points, with Tangent's names and parameters."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from gradsight.errors import GradsightError
+from gradsight.source.derivative import Derivative
+from gradsight.source.library import describe
+from gradsight.source.writing import Request
+
+Function = Callable[..., Any]
+Positions = int | Iterable[int]
+
+
+def _derivative(kind: str, func: Function, wrt: Positions, verbose: int, *options: bool) -> Derivative:
+    positions = tuple(wrt) if isinstance(wrt, Iterable) else (wrt,)
+    if not callable(func):
+        raise GradsightError(f"Expected a function to differentiate, not a {type(func).__name__}.")
+    if not positions or len(set(positions)) < len(positions) or not all(type(x) is int and x >= 0 for x in positions):
+        raise GradsightError(f"wrt={wrt!r} must name positions of arguments, each once, such as (0, 2).")
+    return Derivative(func, Request(kind, positions, *map(bool, options)), verbose)
+
+
+def grad(
+    func: Function,
+    wrt: Positions = (0,),
+    optimized: bool = True,
+    preserve_result: bool = False,
+    check_dims: bool = True,
+    verbose: int = 0,
+    jit: bool = False,
+) -> Derivative:
+    """The gradient of a function with a scalar result, as a function of the same arguments.
+
+    One position in `wrt` gives one gradient and several give a tuple; `preserve_result` appends the value. `optimized`
+    removes dead code, `check_dims` insists on a scalar result, `verbose` prints the code and `jit` compiles it with numba.
+    """
+    return _derivative("grad", func, wrt, verbose, optimized, preserve_result, check_dims, jit)
+
+
+def vjp(
+    func: Function,
+    wrt: Positions = (0,),
+    optimized: bool = True,
+    preserve_result: bool = False,
+    check_dims: bool = True,
+    verbose: int = 0,
+    jit: bool = False,
+) -> Derivative:
+    """Reverse mode. The result takes the arguments and then the output's cotangent, or ``cotangent=``."""
+    return _derivative("vjp", func, wrt, verbose, optimized, preserve_result, check_dims, jit)
+
+
+def jvp(
+    func: Function,
+    wrt: Positions = (0,),
+    optimized: bool = True,
+    preserve_result: bool = False,
+    check_dims: bool = True,
+    verbose: int = 0,
+    jit: bool = False,
+) -> Derivative:
+    """Forward mode. The result takes the arguments and then a tangent for each in `wrt`, or ``tangents=(...)``."""
+    return _derivative("jvp", func, wrt, verbose, optimized, preserve_result, check_dims, jit)
+
+
+def autodiff(func: Function, wrt: Positions = (0,), *, mode: str = "forward", **options: Any) -> Derivative:
+    """`jvp` for ``mode="forward"`` and `vjp` for ``mode="reverse"``."""
+    if mode not in ("forward", "reverse"):
+        raise GradsightError(f'mode must be "forward" or "reverse", not {mode!r}.')
+    return (jvp if mode == "forward" else vjp)(func, wrt, **options)
+
+
+describe(grad, vjp, jvp, autodiff, foldable=True)

@@ -1,0 +1,106 @@
+"""The last look at a program before code is written: whatever would give a wrong number is refused."""
+
+import ast
+
+from gradsight import ops
+from gradsight.source import ir, library
+from gradsight.source.analysis import Facts
+from gradsight.source.analysis.flow import differentiable_positions
+from gradsight.source.ir import Var
+from gradsight.source.namespace import Namespace
+from gradsight.source.templates import derivative_name
+
+_OPTIONS = ("alpha", "negative_slope", "fill")
+
+
+def check(main: ir.Procedure, facts: Facts, namespace: Namespace, mode: str) -> None:
+    statements = [each for procedure in ir.procedures(main) for each in ir.walk(procedure.body)]
+    for position, statement in enumerate(statements):
+        problem = None
+        if isinstance(statement, ir.Call):
+            problem = _call_problem(statement, facts, namespace)
+        elif isinstance(statement, ir.Apply):
+            problem = _operation_problem(statement, facts) or _stale_view(statement, statements[position:], facts)
+        elif isinstance(statement, ir.Custom) and facts.tracked(statement.target):
+            problem = _template_problem(statement, facts, mode)
+        elif isinstance(statement, ir.Store | ir.Build):
+            problem = _store_problem(statement, facts)
+        if problem is not None:
+            raise statement.line.refusal(problem)
+
+
+def _call_problem(call: ir.Call, facts: Facts, namespace: Namespace) -> str | None:
+    effects = library.effects_of(call, namespace)
+    changes = bool(effects.mutated) and any(facts.carries(facts.of(arg)) for arg in (*effects.mutated, *call.args))
+    passes = facts.tracked(call.target) and any(map(facts.varies, call.args))
+    lists = [x for arg in effects.mutated for x in facts.reachable(facts.of(arg)) if x.kind in ("list", "dict")]
+    held = {x.site for each in facts.useful if facts.varies(each) for x in facts.reachable(facts.of(each))} if lists else set()
+    stale = any(value.site in held for value in lists)
+    if effects.constant or not (changes or passes or stale):
+        return None
+    if call.failure is not None:
+        raise call.failure
+    if call.method:
+        return f"the {'attribute' if call.attribute else 'method'} .{call.method} has no derivative rule."
+    if call.operator:
+        return f"the operator {call.operator.format('', '').strip()} has no derivative rule."
+    if call.starred:
+        return "`*` spreads a sequence whose length is not known. Pass the sequence itself, or a tuple."
+    name = call.args[0].text
+    return f"{name} has no derivative rule and no source that can be used. {library.advice(name)}"
+
+
+def _operation_problem(statement: ir.Apply, facts: Facts) -> str | None:
+    op, args = statement.op, statement.args
+    positions = differentiable_positions(op)
+    if not positions and ops.Trait.STEP not in op.traits and any(facts.carries(facts.of(arg)) for arg in args):
+        return f"{op.name} has no derivative rule."
+    for name, arg in zip((*op.required, *op.defaults), args, strict=True):
+        if name in _OPTIONS and facts.carries(facts.of(arg)):
+            return f"{op.name} has no derivative with respect to `{name}`."
+    if facts.tracked(statement.target) and any("c" in facts.dtypes(facts.of(args[i])) for i in positions):
+        return "complex numbers are not supported."
+    return None
+
+
+def _stale_view(statement: ir.Apply, later: list[ir.Statement], facts: Facts) -> str | None:
+    """A broadcast is treated as a copy, which holds unless its source changes while it is in use."""
+    source, view = statement.args[0], statement.target
+    if statement.op is not ops.broadcast_to or not facts.changes(source) or statement.line.file.startswith("<gradsight"):
+        return None
+    sites = {value.site for value in facts.of(source)}
+    own = {value.site for value in facts.reachable(facts.of(view))} if view else set()
+    written = False
+    for each in later:
+        uses = [atom for atom in each.uses() if isinstance(atom, Var)]
+        reads = any(value.site in own for atom in uses for value in facts.reachable(facts.of(atom)))
+        if reads and (written or isinstance(each, ir.Copy)):
+            return "np.broadcast_to views an array that is updated in place afterwards. Take a .copy() of the result."
+        if isinstance(each, ir.Store) and any(value.site in sites for value in facts.of(each.args[0])):
+            written = True
+    return None
+
+
+def _template_problem(custom: ir.Custom, facts: Facts, mode: str) -> str | None:
+    named = {derivative_name(node) for statement in custom.snippet.body for node in ast.walk(statement)}
+    for name, arg in zip(custom.parameters, custom.args, strict=False):
+        if name not in named and facts.carries(facts.of(arg)):
+            verb = "assign" if mode == "reverse" else "use"
+            return f"the rule for this call does not {verb} d[{name}], but {name} depends on an argument in `wrt`."
+    return None
+
+
+def _store_problem(statement: ir.Store | ir.Build, facts: Facts) -> str | None:
+    if isinstance(statement, ir.Build):
+        keys = statement.args[len(statement.args) // 2 :] if statement.kind == "dict" else []
+    else:
+        keys = statement.index.atoms() if facts.kinds(statement.args[0]) == {"dict"} else []
+    if any(value.active and value.kind == "number" for key in keys for value in facts.reachable(facts.of(key))):
+        return "a value that has a derivative is used as a key of a dict."
+    if isinstance(statement, ir.Store) and statement.mode != "item" and facts.carries(facts.of(statement.args[1])):
+        if not isinstance(statement.args[0], Var):
+            return "a value with a derivative is stored in an object. Use an array, a list or a dict."
+        dtypes = facts.dtypes(facts.of(statement.args[0]))
+        if dtypes and dtypes <= {"i", "b"}:
+            return "a value with a derivative is written into an array of integers, which loses it. Make the array float."
+    return None

@@ -1,0 +1,296 @@
+"""Settling what could not be settled without types: library calls, methods, and updates that may be in place.
+
+Analysis and expansion take turns until the program holds only statements that the writers know.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from gradsight import ops
+from gradsight.source import ir, library, runtime
+from gradsight.source.analysis import Facts
+from gradsight.source.analysis.facts import ANY, CONTAINERS, NUMERIC, SEQUENCES
+from gradsight.source.analysis.flow import differentiable_positions
+from gradsight.source.ir import NONE, Atom, Block, Const, Index, Unsupported, Var, literal
+from gradsight.source.lowering import Lowering
+from gradsight.source.lowering.builder import SYMBOLS
+
+Expansion = Callable[[], Atom | None]
+_WHOLE = Index([literal(...)])
+_TAKES_SEQUENCES = (ops.asarray, ops.stack, ops.concatenate)
+
+
+class Expander:
+    def __init__(self, lowering: Lowering, main: ir.Procedure, analyse: Callable[[], Facts]) -> None:
+        self.lowering, self.main, self.analyse = lowering, main, analyse
+        self.namespace = lowering.namespace
+        self.settled: set[ir.Statement] = set()
+
+    def run(self) -> Facts:
+        while True:
+            self.facts = self.analyse()
+            if not any(self._sweep(choose) for choose in (self._call, self._derivative, self._update, self._operands)):
+                break
+        for procedure in ir.procedures(self.main):
+            self._prune(procedure.body)
+        return self.facts
+
+    def _sweep(self, choose: Callable[[Any], Expansion | None]) -> bool:
+        changed = False
+        for procedure in ir.procedures(self.main):
+            for block in [procedure.body, *(each for x in ir.walk(procedure.body) for each in x.blocks())]:
+                for position in reversed(range(len(block))):
+                    statement = block[position]
+                    pending = statement in self.facts.reached and statement not in self.settled
+                    if pending and (expansion := choose(statement)) is not None:
+                        block[position : position + 1] = self._expand(statement, expansion)
+                        changed = True
+        return changed
+
+    def _expand(self, statement: ir.Statement, expansion: Expansion) -> Block:
+        lowering = self.lowering
+        lowering.line, lowering.env = statement.line, {}
+        lowering.frame = lowering.new_frame(runtime.refuse, [], set(), None)  # type: ignore[arg-type]
+        try:
+            with lowering.writing() as block:
+                result = expansion() or NONE
+        except Unsupported as error:
+            if not isinstance(statement, ir.Call):
+                raise
+            statement.failure = error  # it matters only if a derivative passes through the call
+            self.settled.add(statement)
+            return [statement]
+        if statement.target is not None:
+            if block and block[-1].target is result and not isinstance(block[-1], ir.Loop):
+                block[-1].target = statement.target
+            else:
+                block.append(ir.Copy(statement.line, statement.target, [result]))
+        return block
+
+    def _prune(self, block: Block) -> None:
+        """Drop the branches that the types rule out."""
+        kept: Block = []
+        for statement in block:
+            for inner in statement.blocks():
+                self._prune(inner)
+            outcomes = self.facts.outcomes(statement.args[0]) if isinstance(statement, ir.If) else set()
+            kept += statement.blocks()[not outcomes.pop()] if len(outcomes) == 1 else [statement]
+        block[:] = kept
+
+    def _matters(self, call: ir.Call) -> bool:
+        return any(map(self.facts.varies, call.args)) or self.facts.varies(call.target or NONE)
+
+    def _call(self, call: ir.Statement) -> Expansion | None:
+        if not isinstance(call, ir.Call):
+            return None
+        if call.method:
+            return self._method(call)
+        if call.starred:
+            return self._starred(call)
+        entry, args = library.entry_for(call.function, self.namespace), call.positional
+        if call.function is runtime.sequence and self.facts.kinds(args[0]) <= {*SEQUENCES, "array"}:
+            return lambda: args[0]
+        if call.function is float and self.facts.varies(args[0]):
+            spelled = ir.Apply(call.line, self.lowering.temporary(), [args[0], literal(0.0)], "float({0})", ops.cast_like)
+            return lambda: self.lowering.add(spelled)
+        if call.function in library.CONVERSIONS:
+            template, kind = library.CONVERSIONS[call.function]
+            return lambda: self._mirror(template, args, merged=(0,), returns=kind)
+        if (equivalent := entry.equivalent) is not None and (entry.eager or self._matters(call)):
+            return lambda: self.lowering.inline(equivalent, args, call.named)
+        return None
+
+    def _starred(self, call: ir.Call) -> Expansion | None:
+        """``f(*xs)``, where `xs` turns out to be a tuple of known length."""
+        args: list[Any] = []
+        for position, arg in enumerate(call.args[1 : 1 + len(call.positional)], 1):
+            lengths = {x.rank if x.kind == "tuple" else None for x in self.facts.of(arg)}
+            if position in call.starred and (len(lengths) != 1 or None in lengths):
+                return None
+            args += [(arg, i) for i in range(lengths.pop() or 0)] if position in call.starred else [(arg, None)]
+
+        def expand() -> Atom:
+            spread = [arg if i is None else self.lowering.item(arg, literal(i)) for arg, i in args]
+            return self.lowering.call(call.args[0], spread, call.named)
+
+        return expand
+
+    def _derivative(self, call: ir.Statement) -> Expansion | None:
+        """A call of generated code, which is inlined like any other function."""
+        if not isinstance(call, ir.Call) or not hasattr(call.function, "inlined") or not self._matters(call) or call.starred:
+            return None
+        return lambda: call.function.inlined(self.lowering, self.facts, call.positional, call.named)
+
+    def _mirror(self, template: str, args: list[Atom], **effects: Any) -> Atom:
+        return self.lowering.add(ir.Mirror(self.lowering.line, self.lowering.temporary(), args, template, **effects))
+
+    def _method(self, call: ir.Call) -> Expansion | None:
+        facts, lowering, name = self.facts, self.lowering, call.method
+        receiver, *args = call.positional
+        kinds = facts.kinds(receiver) - {"other"}
+        if call.attribute and kinds == {"tuple"}:
+            places = {x.constant.index(name) if x.constant is not ANY and name in x.constant else None for x in facts.of(receiver) if x.kind == "tuple"}
+            return (lambda: lowering.item(receiver, literal(*places))) if len(places) == 1 and None not in places else None
+        if not kinds or library.effects_of(call, self.namespace).constant:
+            return None
+        if "unknown" in kinds and not self._matters(call):
+            return None
+        if call.starred:
+            if name not in ("reshape", "transpose", "view", "permute"):
+                return None
+            stars = [position - 1 for position in call.starred]
+            return lambda: lowering.method(receiver, name, lowering.flattened("tuple", args, stars))
+        if not call.attribute and name in library.python.METHODS:
+            return lambda: lowering.inline(library.python.METHODS[name], call.positional, call.named)
+        if not call.attribute and name in library.CONTAINER_METHODS and not call.keywords:
+            return lambda: self._container_method(receiver, name, args)
+        function = library.array_method(name, self.namespace)
+        if function is None or not kinds & {*NUMERIC, "unknown"}:
+            return None
+        spelling = Const(function, f"np.{name}", False)
+        entry = library.entry_for(function, self.namespace)
+
+        def expand() -> Atom:
+            result = lowering.operation(spelling, call.positional, call.named)
+            if result is None and entry.equivalent is not None:
+                return lowering.inline(entry.equivalent, call.positional, call.named)
+            if result is None:
+                raise call.line.refusal(f"these arguments of .{name}() are not supported.")
+            if isinstance(last := lowering.block[-1], ir.Apply):
+                last.template = last.template.replace(f"np.{name}({{0}}", f"({{0}}).{name}(").replace("(, ", "(")
+            return result
+
+        return expand
+
+    def _container_method(self, receiver: Atom, name: str, args: list[Atom]) -> Atom:
+        effects = library.CONTAINER_METHODS[name]
+        if "unknown" in self.facts.kinds(receiver):
+            self.lowering.run(runtime.check_container, receiver)
+        if name in ("extend", "update"):
+            args = [self.lowering.run(list if name == "extend" else dict, *args)]
+        elif name in ("get", "setdefault") and len(args) == 1:
+            args = [*args, NONE]
+        slots = ", ".join(f"{{{position + 1}}}" for position in range(len(args)))
+        stored = tuple(position for position in effects.get("stored", ()) if position <= len(args))
+        return self._mirror(f"{{0}}.{name}({slots})", [receiver, *args], **{**effects, "stored": stored})
+
+    def _update(self, statement: ir.Statement) -> Expansion | None:
+        if isinstance(statement, ir.Update):
+            return (lambda: self._update_place(statement)) if statement.index else (lambda: self._update_name(statement))
+        return None
+
+    def _store(self, base: Atom, index: Index, value: Atom, mode: str) -> None:
+        self.lowering.add(ir.Store(self.lowering.line, None, [base, value], index, mode))
+
+    def _update_array(self, base: Atom, index: Index, op: ops.Op, value: Atom) -> None:
+        lowering = self.lowering
+        if op in (ops.add, ops.subtract) and self.facts.indexing(index) == "basic":
+            return self._store(base, index, value, f"{SYMBOLS[op]}=")
+        old = base if index is _WHOLE else lowering.add(ir.Item(lowering.line, lowering.temporary(), [base], index))
+        self._store(base, index, lowering.arithmetic(op, old, value), "=")
+
+    def _update_place(self, update: ir.Update) -> None:
+        (base, value), lowering, index = update.args, self.lowering, update.index or _WHOLE
+        if self.facts.kinds(base) <= {"array", "other"}:
+            return self._update_array(base, index, update.op, value)
+        old = lowering.add(ir.Item(update.line, lowering.temporary(), [base], index))
+        self._store(base, index, lowering.add(ir.Update(update.line, lowering.temporary(), [old, value], update.op)), "")
+
+    def _update_name(self, update: ir.Update) -> Atom:
+        (old, value), lowering, facts = update.args, self.lowering, self.facts
+        kinds = facts.kinds(old)
+
+        def rebind() -> Atom:
+            return lowering.arithmetic(update.op, old, value)
+
+        def mutate() -> Atom:
+            self._update_array(old, _WHOLE, update.op, value)
+            return old
+
+        def grow() -> Atom:
+            if update.op is ops.add:
+                lowering.method(old, "extend", value)
+            else:
+                self._store(old, Index([(NONE, NONE, NONE)]), rebind(), "item")
+            return old
+
+        def numeric() -> Atom:
+            if facts.is_ndarray(old, or_none=True):
+                return mutate()
+            if not kinds & {"array", "unknown"} or self._is_private(update):
+                return rebind()
+            return lowering.branch(lowering.run(runtime.is_mutable, old), mutate, rebind)
+
+        if not kinds & {"list", "unknown"} or update.op not in (ops.add, ops.multiply):
+            return numeric()
+        if "list" not in kinds and facts.kinds(value) <= NUMERIC and update.op is ops.add:
+            return numeric()
+        return lowering.branch(lowering.run(isinstance, old, self.namespace.constant(list)), grow, numeric)
+
+    def _is_private(self, update: ir.Update) -> bool:
+        """Whether only the updated name can see the array, so that rebinding it is as good as changing it."""
+        facts, owner = self.facts, update.target and update.target.owner
+        sites = {value.site for value in facts.of(update.args[0])} - {None}
+        if owner is None or owner in self.lowering.nonlocals or "unknown" in facts.kinds(update.args[0]):
+            return False
+        holders = [values for variable, values in facts.variables.items() if variable.owner != owner]
+        holders += [values for fields in facts.heap.values() for values in fields.values()]
+        outside = any(variable in sites for variable in (*self.main.parameters, *self.namespace.captured))
+        return not outside and not any(value.site in sites for values in holders for value in values)
+
+    def _operands(self, statement: ir.Statement) -> Expansion | None:
+        """Tell arrays from containers, where one spelling serves both."""
+        if isinstance(statement, ir.Store) and not statement.mode:
+            return lambda: self._assignment(statement)
+        if not isinstance(statement, ir.Apply) or not self.facts.tracked(statement.target):
+            return None
+        assert statement.target is not None
+        if statement.operator and self.facts.kinds(statement.target) & SEQUENCES:
+            return lambda: self._join(statement)
+        if statement.operator and statement.op in (ops.add, ops.multiply) and self._may_join(statement):
+            statement.template, statement.operator = f"rt.numeric({statement.template})", False
+        lists = [i for i in differentiable_positions(statement.op) if self.facts.kinds(statement.args[i]) & SEQUENCES]
+        if not lists or statement.op in _TAKES_SEQUENCES or self.facts.foreign:
+            return None
+
+        def convert() -> Atom:
+            for position in lists:
+                statement.args[position] = self.lowering.run(ops.asarray, statement.args[position])
+            self.settled.add(statement)
+            return self.lowering.add(statement)
+
+        return convert
+
+    def _may_join(self, statement: ir.Apply) -> bool:
+        a, b = map(self.facts.of, statement.args)
+        unknown = [any(value.kind == "unknown" for value in values) for values in (a, b)]
+        counts = any(value.kind == "number" and value.dtype != "f" for value in a | b)
+        return all(unknown) or (statement.op is ops.multiply and any(unknown) and counts)
+
+    def _join(self, statement: ir.Apply) -> Atom:
+        lowering, args, op = self.lowering, statement.args, statement.op
+        merged = tuple(i for i in (0, 1) if op is ops.add or self.facts.kinds(args[i]) & SEQUENCES)
+        order = args if 0 in merged else args[::-1]
+
+        def join() -> Atom:
+            return self._mirror(statement.template, order, merged=(0, 1) if op is ops.add else (0,), returns="same")
+
+        def compute() -> Atom:
+            return lowering.add(ir.Apply(statement.line, lowering.temporary(), args, statement.template, op))
+
+        sure = self.facts.kinds(statement.target or NONE) <= SEQUENCES
+        return join() if sure else lowering.branch(lowering.run(runtime.joins, *args), join, compute)
+
+    def _assignment(self, store: ir.Store) -> None:
+        (base, value), lowering, index = store.args, self.lowering, store.index
+        sliced = len(index.parts) == 1 and isinstance(index.parts[0], tuple)
+
+        def into_container() -> None:
+            self._store(base, index, lowering.run(list, value) if sliced else value, "item")
+
+        if self.facts.is_container(base):
+            return into_container()
+        if not self.facts.kinds(base) & {*CONTAINERS, "unknown"}:
+            return self._store(base, index, value, "=")
+        test = lowering.run(isinstance, base, Const(list | dict, "list | dict", False))
+        lowering.branch(test, into_container, lambda: self._store(base, index, value, "="))

@@ -1,0 +1,65 @@
+"""Compiling generated code with numba."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradsight.errors import GradsightError
+from gradsight.source import runtime
+
+
+@functools.cache
+def _numba() -> Any:
+    """numba, taught the helpers that generated code calls in loops over numbers and arrays."""
+    try:
+        import numba
+        from numba.extending import overload
+    except ImportError as error:
+        raise GradsightError("jit=True needs numba: pip install 'gradsight[numba]'.") from error
+
+    @overload(runtime.unbroadcast)
+    def unbroadcast(gradient, shape):  # type: ignore[no-untyped-def]
+        def summed(gradient, shape):  # type: ignore[no-untyped-def]
+            total = np.zeros(shape, gradient.dtype)
+            if gradient.size == total.size:
+                return total + gradient.copy().reshape(shape)
+            places = np.broadcast_to(np.arange(total.size).reshape(shape), gradient.shape)
+            flat = total.reshape(-1)
+            for place, value in zip(places.flat, gradient.flat):  # noqa: B905
+                flat[place] += value
+            return total
+
+        return summed
+
+    @overload(runtime.buffer)
+    def buffer(values, like):  # type: ignore[no-untyped-def]
+        return lambda values, like: np.zeros_like(like) + values
+
+    @overload(runtime.duplicate)
+    def duplicate(x):  # type: ignore[no-untyped-def]
+        return (lambda x: x.copy()) if isinstance(x, numba.types.Array) else None
+
+    return numba
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` under numba. Where numba refuses it, the error says why."""
+    numba = _numba()
+    dispatcher = numba.njit(function, error_model="numpy", boundscheck=True)
+
+    @functools.wraps(function)
+    def run(*args: Any) -> Any:
+        try:
+            return dispatcher(*args)
+        except numba.core.errors.NumbaError as error:
+            lines = [line for line in re.sub(r"\x1b\[\d*m", "", str(error)).splitlines() if line.strip()]
+            reason = "\n    ".join(lines[1:12] or lines)
+            raise GradsightError(
+                f"numba cannot compile {function.__name__}:\n    {reason}\n"
+                "It takes loops over numbers and NumPy arrays, and part of NumPy. Simplify that line, or use jit=False."
+            ) from error
+
+    return run

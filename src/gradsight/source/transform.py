@@ -1,0 +1,92 @@
+"""The passes in order: from a function and the types of its arguments to a compiled derivative."""
+
+import itertools
+import linecache
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+from gradsight.source import ir, printing
+from gradsight.source.analysis import analyse
+from gradsight.source.checks import check
+from gradsight.source.expansion import Expander
+from gradsight.source.ir import Atom, Line, Var
+from gradsight.source.jit import compiled
+from gradsight.source.lowering import Lowering
+from gradsight.source.namespace import Guard, Namespace
+from gradsight.source.signatures import Signature
+from gradsight.source.writing import Request, write_module
+
+_FILES = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    signature: Signature
+    keyword: bool = False  # must be passed by name
+    default: str | None = None
+
+
+@dataclass
+class Derived:
+    function: FunctionType
+    code: str
+    guards: list[Guard]
+    values: dict[str, Any]
+
+    def is_current(self) -> bool:
+        return all(guard.holds() for guard in self.guards)
+
+    @property
+    def source(self) -> str:
+        return self.code + printing.constants(printing.used_values(self.code, self.values))
+
+
+def _described(signature: Signature) -> str:
+    if signature[0] == "array":
+        return "a number or an array" if signature[2] is None else f"an array of rank {signature[2]}"
+    names = {"none": "None", "foreign": "a tensor", "static": "the one it was derived with"}
+    return names.get(signature[0], "anything" if signature[0] in ("unknown", "other") else f"a {signature[0]}")
+
+
+def _lower(function: Any, name: str, parameters: list[Parameter], lowering: Lowering) -> ir.Procedure:
+    namespace = lowering.namespace
+    variables = [Var(namespace.fresh(each.name), each.name) for each in parameters]
+    main = ir.Procedure(namespace.fresh(name), variables)
+    args: list[Atom] = []
+    named: dict[str, Atom] = {}
+    for parameter, variable in zip(parameters, variables, strict=True):
+        signature = parameter.signature
+        namespace.notice(signature)
+        lowering.admit(variable, signature)
+        atom = namespace.constant(signature[1].value) if signature[0] == "static" else variable
+        named.update({parameter.name: atom}) if parameter.keyword else args.append(atom)
+    code = getattr(function, "__code__", None)
+    title = getattr(function, "__name__", repr(function))
+    lowering.line = Line(code.co_filename, code.co_firstlineno, f"def {title}") if code else Line(title, 1, f"{title}(...)")
+    lowering.frame = lowering.new_frame(_lower, [], set(), None)  # type: ignore[arg-type]
+    main.result = lowering.enter(namespace.constant(function), args, named)
+    main.body = lowering.block
+    return main
+
+
+def derive(function: Any, name: str, title: str, parameters: list[Parameter], request: Request) -> Derived:
+    namespace = Namespace()
+    lowering = Lowering(namespace, request.mode)
+    main = _lower(function, name, parameters, lowering)
+    signatures = [parameter.signature for parameter in parameters]
+    facts = Expander(lowering, main, lambda: analyse(main, namespace, signatures, request.wrt)).run()
+    check(main, facts, namespace, request.mode)
+    trailing = itertools.takewhile(lambda pair: pair[1].default, reversed([*zip(main.parameters, parameters, strict=True)]))
+    defaults = {variable: str(parameter.default) for variable, parameter in trailing}
+    kinds = ", ".join(f"{each.name} is {_described(each.signature)}" for each in parameters)
+    code = write_module(main, facts, namespace, request, signatures, defaults, f"{title}, where {kinds}.")
+    values = namespace.values
+    values.update({"compiled": compiled} if request.jit else {})
+    code = f"{printing.imports(printing.used_values(code, values))}{code}\n"
+    file = f"<gradsight {main.name} {next(_FILES)}>"
+    linecache.cache[file] = (len(code), None, code.splitlines(keepends=True), file)
+    values["__name__"] = "derived"
+    exec(compile(code, file, "exec"), values)
+    return Derived(values[main.name], code, namespace.guards, values)

@@ -1,0 +1,157 @@
+"""The generated functions as a whole: their parameters, what they check, and what they return."""
+
+import ast
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from gradsight.source import ir
+from gradsight.source.analysis import Facts
+from gradsight.source.analysis.facts import CONTAINERS
+from gradsight.source.ir import Var
+from gradsight.source.namespace import Namespace
+from gradsight.source.signatures import Signature
+from gradsight.source.writing import tidy
+from gradsight.source.writing.forward import ForwardWriter
+from gradsight.source.writing.reverse import ReverseWriter
+from gradsight.source.writing.tape import fill_tapes
+from gradsight.source.writing.writer import Lines, Writer, indented, note
+
+
+@dataclass(frozen=True)
+class Request:
+    kind: str  # "grad", "vjp" or "jvp"
+    wrt: tuple[int, ...]
+    optimized: bool = True
+    preserve_result: bool = False
+    check_dims: bool = True
+    jit: bool = False
+
+    @property
+    def mode(self) -> str:
+        return "forward" if self.kind == "jvp" else "reverse"
+
+
+@dataclass
+class _Parts:
+    """The derivative in pieces, so that the middle can be a function of its own for numba to compile."""
+
+    writer: Writer
+    seeds: list[str]  # the parameters after the function's own
+    start: Lines
+    middle: Lines
+    results: list[tuple[str, str]]  # the code of each result, and a pattern that finishes it
+
+
+def _entry(writer: Writer, request: Request, signatures: list[Signature]) -> tuple[Lines, dict[Var, str]]:
+    """The checks and copies of the arguments, and the name under which each stays as it was given."""
+    facts, parameters = writer.facts, writer.main.parameters
+    ranks = [(x, 0 if s[0] == "number" else s[2]) for x, s in zip(parameters, signatures, strict=True) if s[0] in ("number", "array")]
+    expected = ", ".join(f"{x.text}=({x.text}, {rank})" for x, rank in ranks if rank is not None)
+    lines = [f"rt.check_ranks({expected})"] if expected and request.check_dims else []
+    given = {parameter: parameter.text for parameter in parameters}
+    inputs = [*parameters, *writer.namespace.captured]
+    changed = [x for x in inputs if facts.changes(x) and (x in parameters or facts.tracked(x))]
+    if changed:
+        others = [x for x in inputs if x not in changed and not facts.is_number(x)]
+        lines.append(f"rt.check_apart([{', '.join(x.text for x in changed)}], [{', '.join(x.text for x in others)}])")
+    for position, parameter in enumerate(parameters):
+        name = parameter.text
+        if position in request.wrt:
+            lines.append(f"{name} = rt.floats({name}{', nested=True' * bool(facts.kinds(parameter) & {*CONTAINERS, 'unknown'})})")
+        if parameter in changed:
+            given[parameter] = writer.namespace.fresh(f"{name}_given")
+            lines += [f"{given[parameter]} = {name}", f"{name} = rt.duplicate({name})"]
+    return lines, given
+
+
+def _forward(main: ir.Procedure, facts: Facts, namespace: Namespace, request: Request, signatures: list[Signature]) -> _Parts:
+    writer = ForwardWriter(main, facts, namespace)
+    start, _ = _entry(writer, request, signatures)
+    wanted = [main.parameters[position] for position in request.wrt]
+    start += [f"{writer.d(x)} = rt.conformed({writer.d(x)}, {x.text})" for x in wanted]
+    others = [x for x in (*main.parameters, *namespace.captured) if facts.tracked(x) and x not in wanted]
+    middle = [f"{writer.d(x)} = {writer.zeros(x)}" for x in others] + writer.block(main.body)
+    result = main.result
+    if facts.is_number(result) and not request.preserve_result and facts.foreign is False:
+        return _Parts(writer, list(map(writer.d, wanted)), start, middle, [(writer.tangent(result), "rt.finished({0}, {0})")])
+    results = [(f"({writer.tangent(result)}, {result.text})", "rt.finished({0}[0], {0}[1])")]
+    if not request.jit:
+        results = [(writer.tangent(result), f"rt.finished({{0}}, {result.text})")]
+    return _Parts(writer, list(map(writer.d, wanted)), start, middle, results + [(result.text, "{0}")] * request.preserve_result)
+
+
+def _reverse(main: ir.Procedure, facts: Facts, namespace: Namespace, request: Request, signatures: list[Signature]) -> _Parts:
+    restored: set[Hashable] = set()
+    if facts.mutated & facts.carrying:  # a rehearsal, to learn which overwritten values the backward pass reads
+        rehearsal = ReverseWriter(main, facts, namespace.scratch(), restored)
+        rehearsal.contribute(main.result, "seed")
+        rehearsal.block(main.body)
+        for procedure in ir.procedures(main)[1:]:
+            rehearsal.procedure(procedure)
+    writer = ReverseWriter(main, facts, namespace, restored)
+    start, given = _entry(writer, request, signatures)
+    result, seed, value = main.result, namespace.fresh("d_result"), namespace.fresh("result")
+    turn = [f"{value} = {f'rt.duplicate({result.text})' if facts.changes(result) else result.text}"]
+    if request.kind == "vjp":
+        turn += [] if request.jit else [f"{seed} = rt.conformed({seed}, {result.text})"]
+    else:
+        scalar = facts.kinds(result) == {"number"}
+        turn.append(f"{seed} = {'1.0' if scalar else f'rt.seed({result.text}, scalar={request.check_dims})'}")
+    ahead, seeding = writer.apart(lambda: writer.contribute(result, seed))
+    forward, backward = writer.block(main.body)
+    wanted = [main.parameters[position] for position in request.wrt]
+    shadows = [f"{writer.d(x)} = {writer.new_shadow(x)}" for x in (*main.parameters, *namespace.captured) if writer.has_shadow(x)]
+    results = []
+
+    def collect() -> None:
+        for x in wanted:
+            if not writer.has_shadow(x):
+                writer.provide(x) if facts.tracked(x) else writer.backward.append(f"{writer.d(x)} = {writer.zeros(x)}")
+            code = writer.collected(writer.steady_shadow(x), x) if writer.has_shadow(x) else writer.d(x)
+            own = writer.has_shadow(x) or writer.live.get(x) or _is_product(backward, code)
+            results.append((code, f"rt.finished({{0}}, {given[x]}{', copy=False' * bool(own and facts.is_ndarray(x))})"))
+
+    frozen, ending = writer.apart(collect)
+    tape = ["tape = []"] * (len(ir.procedures(main)) > 1)
+    middle = [*tape, *shadows, *frozen, *forward, *ahead, note("The backward pass."), *turn, *seeding, *backward, *ending]
+    return _Parts(writer, [seed] * (request.kind == "vjp"), start, middle, results + [(value, "{0}")] * request.preserve_result)
+
+
+def _is_product(lines: Lines, name: str) -> bool:
+    """Whether the last value that `name` gets comes from arithmetic, so that nothing else can hold it."""
+    last = next((line for line in reversed(lines) if line.lstrip().startswith(f"{name} = ")), " ")
+    return last[0] != " " and isinstance(ast.parse(last).body[0].value, ast.BinOp)  # type: ignore[attr-defined]
+
+
+def write_module(
+    main: ir.Procedure,
+    facts: Facts,
+    namespace: Namespace,
+    request: Request,
+    signatures: list[Signature],
+    defaults: dict[Var, str],
+    description: str,
+) -> str:
+    """The definitions of the derivative, named ``main.name``, and of its helpers."""
+    parts = (_forward if request.mode == "forward" else _reverse)(main, facts, namespace, request, signatures)
+    helpers = [line for procedure in ir.procedures(main)[1:] for line in parts.writer.procedure(procedure)]  # type: ignore[attr-defined]
+    names = [x.text for x in main.parameters] + parts.seeds
+    middle, codes = parts.middle, [code for code, _ in parts.results]
+    if request.jit:
+        kernel, passed = namespace.fresh(f"{main.name}_kernel"), ", ".join(names + [x.text for x in namespace.captured])
+        helpers += ["@compiled", *indented(f"def {kernel}({passed}):", [*middle, f"return {', '.join(codes)},"])]
+        codes = [namespace.fresh("derivative") for _ in codes]
+        middle = [f"{', '.join(codes)}, = {kernel}({passed})"]
+    results = [pattern.format(code) for code, (_, pattern) in zip(codes, parts.results, strict=True)]
+    header = names if parts.seeds else [f"{x.text}={defaults[x]}" if x in defaults else x.text for x in main.parameters]
+    body = [repr(description), *parts.start, *middle, f"return {', '.join(results)}"]
+    tree = ast.parse("\n".join(helpers + indented(f"def {main.name}({', '.join(header)}):", body)))
+    if request.optimized:
+        tidy.remove_dead_code(tree, parts.writer.pinned)
+    taping = tree.body[-2 if request.jit else -1]
+    assert isinstance(taping, ast.FunctionDef)
+    if request.mode == "reverse":
+        fill_tapes(tree, taping, namespace)
+    if request.optimized:
+        tidy.fold_temporaries(tree, namespace.temporaries, parts.writer.pinned)
+    return tidy.text_of(tree)

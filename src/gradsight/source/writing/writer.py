@@ -1,0 +1,190 @@
+"""What the two modes share: the original computation, names for derivatives, and users' snippets."""
+
+import ast
+import copy
+from collections.abc import Callable, Iterable
+
+from gradsight import ops
+from gradsight.rules import EXACT, Rule, active_surrogate
+from gradsight.source import ir, library
+from gradsight.source.analysis import Facts
+from gradsight.source.analysis.flow import is_view
+from gradsight.source.ir import Atom, Index, Var
+from gradsight.source.lowering.builder import assigned_names
+from gradsight.source.namespace import Namespace
+from gradsight.source.templates import derivative_name
+from gradsight.source.writing import formulas
+
+Lines = list[str]
+_ALWAYS_VIEWS = (ops.transpose, ops.swapaxes, ops.moveaxis, ops.flip, ops.expand_dims, ops.squeeze, ops.asarray)
+
+
+def indented(header: str, body: Iterable[str]) -> Lines:
+    return [header, *(f"    {line}" for line in [*body, "pass"])]
+
+
+def note(text: str, backward: bool = False) -> str:
+    """A comment, in a form that survives parsing."""
+    return f"{'__undo__' if backward else '__note__'}({text!r})"
+
+
+def as_value(index: Index, name: Callable[[Atom], str] = lambda atom: atom.text) -> str:
+    text = index.spell(name)
+    return f"np.s_[{text}]" if any(isinstance(part, tuple) for part in index.parts) else f"({text})"
+
+
+def free_variables(procedures: list[ir.Procedure]) -> dict[ir.Procedure, list[Var]]:
+    """The variables that each recursive helper reads from the functions around it. They become parameters."""
+    free: dict[ir.Procedure, list[Var]] = {procedure: [] for procedure in procedures}
+    for _ in procedures:
+        for procedure in procedures[1:]:
+            statements = list(ir.walk(procedure.body))
+            own = {*procedure.parameters, *(statement.target for statement in statements)}
+            used = [procedure.result, *(atom for statement in statements for atom in statement.uses())]
+            used += [each for x in statements if isinstance(x, ir.Invoke) for each in free[x.procedure]]
+            free[procedure] = list(dict.fromkeys(x for x in used if isinstance(x, Var) and x not in own))
+    return free
+
+
+class Writer:
+    def __init__(self, main: ir.Procedure, facts: Facts, namespace: Namespace) -> None:
+        self.main, self.facts, self.namespace = main, facts, namespace
+        self.free = free_variables(ir.procedures(main))
+        self.pinned: set[str] = set()  # names whose assignment has a side effect
+        self._derivatives: dict[Var, str] = {}
+
+    def d(self, variable: Atom | None) -> str:
+        assert isinstance(variable, Var)
+        if variable not in self._derivatives:
+            name = self._derivatives[variable] = self.namespace.fresh(f"d_{variable.text}")
+            if variable.text in self.namespace.temporaries:
+                self.namespace.temporaries.add(name)
+        return self._derivatives[variable]
+
+    def zeros(self, atom: Atom) -> str:
+        if self.facts.is_number(atom):
+            return "0.0"
+        plain = self.facts.is_ndarray(atom) and self.facts.dtypes(self.facts.of(atom)) == {"f"}
+        return f"np.zeros_like({atom.text})" if plain else f"rt.zeros({atom.text})"
+
+    def shape(self, atom: Atom) -> str:
+        if self.facts.is_number(atom):
+            return "()"
+        return f"{atom.text}.shape" if self.facts.is_ndarray(atom) else self.spell(ops.shape, atom.text)
+
+    def spell(self, op: ops.Op, *args: str) -> str:
+        return formulas.spell(op, list(args), self.facts.foreign)
+
+    def copied(self, code: str, ranks: set[int | None]) -> str:
+        return code if ranks == {0} else f"{code}.copy()" if not ranks & {0, None} else f"rt.duplicate({code})"
+
+    def rule(self, op: ops.Op) -> Rule:
+        return active_surrogate(op) or EXACT.get(op) or Rule(op)
+
+    def scalar_spelling(self, statement: ir.Apply) -> str:
+        if not all(map(self.facts.is_number, statement.args)):
+            return ""
+        return "math" if statement.template.startswith("math.") else "numpy"
+
+    def operand(self, atom: Atom, value: Callable[[Atom], str], shape: Callable[[Atom], str]) -> formulas.Operand:
+        constant = ir.known(atom)
+        plain = self.facts.is_number(atom) and not self.facts.varies(atom)
+        text = (lambda: value(atom)) if constant is None else (lambda: constant.text)
+        return formulas.Operand(text, lambda: shape(atom), self.facts.rank(atom), plain)
+
+    def view_of(self, statement: ir.Apply) -> str | None:
+        """If the result may be a view of an array that changes: the same view of that array's derivative."""
+        base, *rest = statement.args
+        if not is_view(statement.op) or not self.facts.tracked(base):
+            return None
+        if not any(x.site in self.facts.mutated and x.kind in ("array", "unknown") for x in self.facts.of(base)):
+            return None
+        return self.spell(statement.op, self.d(base), *(arg.text for arg in rest))
+
+    def always_view(self, statement: ir.Apply) -> bool:
+        return statement.op in _ALWAYS_VIEWS and self.facts.is_ndarray(statement.args[0])
+
+    def primal(self, statement: ir.Statement) -> Lines:
+        """The code of a statement that holds no others."""
+        args = [arg.text for arg in statement.args]
+        if isinstance(statement, ir.Note):
+            return [note(statement.line.text)]
+        if isinstance(statement, ir.Store):
+            return [*self._writable(statement), self.store(statement, args[0], args[1])]
+        if isinstance(statement, ir.Item):
+            code = f"{args[0]}[{statement.index.spell()}]"
+        elif isinstance(statement, ir.Apply) and not statement.template:
+            code = self.spell(statement.op, *args)
+        else:
+            code = statement.spell() if isinstance(statement, ir.Spelled | ir.Call) else args[0]
+        if statement.target is None:
+            return [code]
+        if self._has_effect(statement):
+            self.pinned.add(statement.target.text)
+        return [f"{statement.target.text} = {code}"]
+
+    def _has_effect(self, statement: ir.Statement) -> bool:
+        if not isinstance(statement, ir.Call):
+            return isinstance(statement, ir.Mirror) and statement.mutates
+        effects = library.effects_of(statement, self.namespace)
+        if library.draws_or_writes(statement):
+            return True
+        return bool(effects.mutated) or effects.result in ("effect", "random")
+
+    def _writable(self, store: ir.Store) -> Lines:
+        base, value = store.args
+        sure = self.facts.kinds(base) <= {"array", "other"} and self.facts.dtypes(self.facts.of(base)) == {"f"}
+        unsure = store.mode != "item" and self.facts.carries(self.facts.of(value)) and not sure
+        if store.mode == "item" and "unknown" in self.facts.kinds(base) and self.facts.tracked(base):
+            return [f"rt.check_container({base.text})"]
+        return [f"rt.check_writable({base.text})"] if unsure else []
+
+    def store(self, statement: ir.Store, base: str, value: str) -> str:
+        if statement.mode == "at":
+            return f"np.add.at({base}, {as_value(statement.index)}, {value})"
+        return f"{base}[{statement.index.spell()}] {'=' if statement.mode == 'item' else statement.mode} {value}"
+
+    def mirrored(self, statement: ir.Mirror | ir.Build, derivative: Callable[[Atom], str]) -> str:
+        """The statement's code, on the derivatives of the containers and elements in it."""
+        args = statement.args
+        if isinstance(statement, ir.Build):
+            flows = set(range(len(args) // 2 if statement.kind == "dict" else len(args)))
+        else:
+            flows = {0, *statement.stored, *statement.merged}
+        return statement.spell([derivative(arg) if position in flows else arg.text for position, arg in enumerate(args)])
+
+    def loop_header(self, loop: ir.Loop) -> str:
+        names = [arg.text for arg in loop.args]
+        if loop.target is None:
+            return f"while {names[0]}:"
+        lengths = ", ".join(f"len({name})" for name in names)
+        grows = any(x.kind != "array" and x.site in self.facts.mutated for arg in loop.args for x in self.facts.of(arg))
+        if loop.form == "for":
+            source = names[0]
+        elif grows:
+            source = f"rt.positions({', '.join(names)})"
+        else:
+            source = f"range(min({lengths}))" if names[1:] else f"range({lengths})"
+        return f"for {loop.target.text} in {source}:"
+
+    def leaving(self, loop: ir.Loop) -> Lines:
+        return [] if loop.stop is ir.FALSE else indented(f"if {loop.stop.text}:", ["break"])
+
+    def snippet(self, snippet: ir.Snippet, names: dict[str, str], derivatives: dict[str, str]) -> Lines:
+        """A user's code with its variables renamed. Those that it assigns get new names, so that ours stay as they are."""
+        body = copy.deepcopy(snippet.body)
+        nodes = [node for statement in body for node in ast.walk(statement)]
+        own = {name: self.namespace.fresh(name) for name in assigned_names(nodes)}
+        lines = [f"{own[name]} = {names[name]}" for name in own if name in names]
+        renamed = {**names, **own}
+
+        class Renamer(ast.NodeTransformer):
+            def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+                name = derivative_name(node)
+                return ast.Name(derivatives[name]) if name in derivatives else self.generic_visit(node)
+
+            def visit_Name(self, node: ast.Name) -> ast.AST:
+                return ast.Name(renamed.get(node.id, node.id))
+
+        names.update(own)
+        return lines + [line for statement in body for line in ast.unparse(Renamer().visit(statement)).split("\n")]
