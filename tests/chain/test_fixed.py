@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import gradsight.chain as sy
 from gradsight import GradsightError
@@ -131,6 +132,13 @@ def test_facade_and_twin_need_no_hook(hook):
     assert sy.is_fixed_point(model) and type(facade(x)) is torch.Tensor and not list(facade.parameters())
     assert torch.equal(twin[0].weight * 256, model[0].weight.child.child.float()) and twin[0].weight.requires_grad
     assert_close(facade(x.requires_grad_()), twin(x), atol=0.02, rtol=0)
+
+
+def test_facade_runs_while_operators_are_watched():
+    facade, (x, _) = sy.FloatFacade(lenet().fix_prec()), batch()
+    with FlopCounterMode(display=False) as counter:
+        watched = facade(x)
+    assert torch.equal(watched, facade(x)) and counter.get_total_flops() > 0
 
 
 X, W = torch.randn(2, 4, 7, 6, generator=torch.Generator().manual_seed(0)).split([1, 1])

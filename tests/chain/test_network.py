@@ -20,6 +20,14 @@ from gradsight.chain.workers.certificates import create_certificates, tls_contex
 from gradsight.cli import build_app
 from tests.chain.conftest import eventually
 
+DOUBLING = """
+import gradsight.chain as sy
+
+class Doubling(sy.Link):
+    def handle(self, call):
+        return call.run() * 2
+"""
+
 
 def raw(worker, certs, **options):
     plain = socket.create_connection(("127.0.0.1", worker.port))
@@ -110,10 +118,14 @@ def test_worker_process_from_its_files_to_its_death(tmp_path):
     np.savez(tmp_path / "open.npz", x=np.arange(4, dtype=np.uint8))
     np.savez(tmp_path / "pay.npz", salary=np.array([1.0, 2.0]))
     files = ["--data", tmp_path / "open.npz", "--private", tmp_path / "pay.npz", "--reader", "me"]
+    (tmp_path / "doubling.py").write_text(DOUBLING)
+    files += ["--link", f"{tmp_path / 'doubling.py'}:Doubling"]
+    doubling = sy.register(runpy.run_path(str(tmp_path / "doubling.py"))["Doubling"])
     with sy.spawn_workers({"bob": files}, timeout=120) as (bob,):
         assert bob.search("#x", "#open")[0].get().tolist() == [0, 1, 2, 3]
+        assert (doubling().on(torch.ones(1)).send(bob) + 1).get().child.child == 4
         (salary,) = bob.search("#salary")
-        with pytest.raises(GradsightError, match="salary of pay.npz"):
+        with pytest.raises(GradsightError, match=r"salary of pay\.npz"):
             salary.get()
         total = salary.sum()
         bob.process.send_signal(signal.SIGSTOP)
@@ -134,9 +146,9 @@ def test_a_send_that_hangs_is_cut_off(real):
     x = torch.ones(1).send(bob)
     bob.timeout = bob._line.timeout = 0.3
     with account.lock, pytest.raises(GradsightError, match=r"Lost the connection to worker 'bob'"):
-        for _ in range(40):  # the worker is stuck, so its buffers fill
+        for attempt in range(40):  # the first request leaves the worker stuck, and the rest fill its buffers
             try:
-                x.index_select(0, x.long()) if _ == 0 else torch.ones(1 << 20).send(bob)
+                torch.ones(1 << 20).send(bob) if attempt else x + 1
             except GradsightError as error:
                 if "did not answer" not in str(error):
                     raise

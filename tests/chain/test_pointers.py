@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -200,11 +201,12 @@ def test_one_optimiser_trains_a_model_that_travels(bob, alice, make):
 def test_modules_with_ties_weak_references_and_live_graphs(bob, alice):
     rnn, tied, x = nn.GRU(4, 3), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(5, 2, 4)
     tied[1].weight = tied[0].weight
+    watcher = weakref.ref(tied[0].bias)
     for model in (rnn, tied):
         expected = model(x)[0]  # its graph holds the parameters
         assert_close(model.send(bob).to("cpu").copy().move(alice)(x.send(alice))[0].get(), expected)
-        assert_close(model.get()(x)[0], expected)
-    assert tied[1].weight is tied[0].weight
+        assert_close([model.copy().get()(x)[0], model.get()(x)[0]], [expected, expected])
+    assert tied[1].weight is tied[0].weight and watcher() is tied[0].bias
 
 
 def test_a_module_that_cannot_be_sent_stays_whole(cluster):

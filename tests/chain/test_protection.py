@@ -1,5 +1,7 @@
 """What a worker refuses. Each test runs on virtual workers and on real ones."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,8 +10,9 @@ from torch import nn
 import gradsight.chain as sy
 from gradsight import GradsightError
 from gradsight.chain import wire
-from gradsight.chain.wire import Ref
+from gradsight.chain.wire import Held, Ref
 from gradsight.chain.workers.allowed import OPERATIONS
+from gradsight.intercept import tensors_in
 from tests.chain.conftest import eventually
 from tests.chain.test_wire import mutations
 
@@ -121,7 +124,7 @@ def test_inner_gradients_cannot_be_kept(cluster):
 
 
 def test_probing_by_failures_is_cut_short(cluster):
-    bob, secret = holder(cluster, limits=sy.Limits(private_failures=2))
+    _, secret = holder(cluster, limits=sy.Limits(private_failures=2))
     for words in ("withheld", "withheld", "too many"):
         with pytest.raises(GradsightError, match=words):
             secret[secret.long()]
@@ -208,6 +211,8 @@ def test_limits(cluster):
         (lambda: x.repeat((x[0] * 10**9).long()), "limit of 40,000"),
         (lambda: F.one_hot((x * 10**9).long()), "limit of 40,000"),
         (lambda: x.repeat_interleave((x * 10**9).long()), "cannot be known"),
+        (lambda: torch.allclose(x.repeat(9)[:, None], x.repeat(9)), "limit of 40,000"),
+        (lambda: F.cosine_similarity(x.repeat(30, 1, 1), x.repeat(30, 1), dim=2), "limit of 40,000"),
         (lambda: x.unbind(), "limit of 50 results"),
         (lambda: [x.repeat(90) for _ in range(3)], "memory limit"),
         (lambda: [x[:0] for _ in range(200)], "memory limit"),
@@ -233,3 +238,37 @@ def test_fuzzed_requests_get_answers(bob):
         outcomes = {wire.deserialize(bob.exchange(data))[0] for data in mutations(wire.encode(request), 300, seed=1)}
         assert outcomes == {True, False}
     assert x.sum().get() == 4
+
+
+def what_a_client_sees(secret, name, pattern):
+    """The result's shapes, and whatever can then be fetched. None if the call is refused."""
+    bob = sy.VirtualWorker(id="bob", private=[secret.tag("#s"), secret.long().tag("#n")])
+    operands = {
+        "s": bob.search("#s")[0],
+        "n": bob.search("#n")[0][0],
+        "m": torch.ones(3, 3).send(bob),
+        "i": bob.search("#n")[0][0, 0],
+    }
+    args = tuple(Ref(operands[letter].child.key) if letter in operands else int(letter) for letter in pattern)
+    try:
+        held = list(tensors_in(bob.request("call", op=name, args=args, kwargs={}, grad=True), Held))
+    except GradsightError:
+        return None
+    seen = [part.shape for part in held]
+    for key in [operands["m"].child.key, *(part.key for part in held)]:
+        with contextlib.suppress(GradsightError):
+            seen.append(repr(bob.request("fetch", key=key)))
+    return seen
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_allowed_operation_tells_two_secrets_apart():
+    secrets, compared = (torch.eye(3) * 2, torch.eye(3).flip(0) + 1), 0
+    for name in (name for name in OPERATIONS if not name.startswith("torch.")):  # those mostly repeat the methods
+        for pattern in ("s", "ms", "mi", "m0n"):
+            first = what_a_client_sees(secrets[0], name, pattern)
+            second = first and what_a_client_sees(secrets[1], name, pattern)
+            if second:
+                compared += 1
+                assert first == second, (name, pattern)
+    assert compared > 300  # most calls with these arguments are refused for making no sense

@@ -49,7 +49,7 @@ def _same(value: Id | None) -> Id | None:
     return value
 
 
-def _disable_gc(tensor: Wrapper) -> Wrapper:
+def _disable_gc(tensor: Any) -> Wrapper:
     tensor.gc = False
     return tensor
 

@@ -140,7 +140,7 @@ class LargePrecisionTensor(Encoded):
         moved = rearrange([place.reshape(operand.shape) for place, operand in zip(places, operands, strict=True)])
         pool = np.concatenate([np.array([0], dtype=object), pool])  # for the zeros that tril and the like put in
 
-        def pick(place: Tensor) -> Self:
+        def pick(place: Tensor) -> Link:
             link = self._holding(pool[place.numpy()])
             if place.untyped_storage() is numbered.untyped_storage():
                 link._view = self, place - 1
@@ -194,7 +194,7 @@ def _div(large: LargePrecisionTensor, a: Any, b: Any, rounding_mode: str | None 
     unit = large.unit
     if rounding_mode is None:
         return _on_integers(lambda n, d: _nearest(n * unit, d), large, a, b)
-    whole = {"floor": math.floor, "trunc": math.trunc}[rounding_mode]
+    whole: Any = {"floor": math.floor, "trunc": math.trunc}[rounding_mode]
     return _on_integers(lambda n, d: whole(Fraction(n, d)) * unit, large, a, b)
 
 

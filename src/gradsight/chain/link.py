@@ -16,6 +16,8 @@ from gradsight.intercept.site import frames_until
 
 SEE_THROUGH = 100
 _NESTS = (list, tuple)
+_NO_ELEMENTS = (0,)
+_shell: Any = Tensor._make_wrapper_subclass  # unlike the constructor, it runs no operator that a mode would see
 _FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 _QUESTIONS = {torch.numel: "numel", torch.is_complex: "is_complex", torch.is_floating_point: "is_floating_point"}
 
@@ -72,7 +74,7 @@ class Link(TensorLike):
         return dress(link, tensor) if wrap else link
 
     def wrap(self) -> "Wrapper":
-        wrapper = Wrapper()
+        wrapper = _shell(Wrapper, _NO_ELEMENTS)
         wrapper.child = self
         return wrapper
 
@@ -159,14 +161,14 @@ class Link(TensorLike):
         return copy.with_grad(True) if self.requires_grad else copy
 
 
-class Wrapper(TensorLike, Tensor):  # type: ignore[misc]
+class Wrapper(TensorLike, Tensor):  # type: ignore[override]
     """The top of a chain: an empty tensor that hands everything to `child`."""
 
     child: Link
     is_wrapper = True
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise GradsightError(
             f"{func} reached a chain without passing through its links, as torch.tensor(x) and TorchScript do. "
             "Use x.clone() to copy a chain, and plain Python modules to compute on one."
@@ -175,10 +177,10 @@ class Wrapper(TensorLike, Tensor):  # type: ignore[misc]
     shape = property(lambda self: self.child.shape)
     dtype = property(lambda self: self.child.dtype)
     device = property(lambda self: self.child.device)
-    is_leaf = property(lambda self: self.child.is_leaf)  # type: ignore[assignment]
-    grad_fn = property(lambda self: self.child.grad_fn)  # type: ignore[assignment]
+    is_leaf = property(lambda self: self.child.is_leaf)
+    grad_fn = property(lambda self: self.child.grad_fn)
 
-    @property  # type: ignore[override]
+    @property
     def requires_grad(self) -> bool:
         return self.child.requires_grad
 
@@ -186,7 +188,7 @@ class Wrapper(TensorLike, Tensor):  # type: ignore[misc]
     def requires_grad(self, wanted: bool) -> None:
         self.child = self.child.with_grad(wanted)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
         self.requires_grad = requires_grad
         return self
 
@@ -221,12 +223,12 @@ class Wrapper(TensorLike, Tensor):  # type: ignore[misc]
                     return getattr(link, name)
         raise AttributeError(f"This chain has no attribute {name!r}.")
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Wrapper>{self.child!r}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = self.child.__deepcopy__(memo).wrap()
-        vars(copy).update({name: value for name, value in vars(self).items() if name != "child"})
+        vars(copy).update({name: value for name, value in vars(self).items() if name not in ("child", "_retyped")})
         return copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -249,7 +251,7 @@ def dress(value: Any, model: Any) -> Any:
         return value
     wrapper = value.wrap()
     if isinstance(model, torch.nn.Parameter):
-        wrapper._is_param = True  # type: ignore[attr-defined]  # how PyTorch marks parameters of a tensor subclass
+        vars(wrapper)["_is_param"] = True  # how PyTorch marks parameters of a tensor subclass
     return wrapper
 
 
@@ -304,7 +306,7 @@ def route(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         return map_tensors(Link.wrap, result, Link)
     if operands and result is operands[0] and type(args[0]) is Wrapper:
         return args[0]
-    wrapper = Wrapper()
+    wrapper = _shell(Wrapper, _NO_ELEMENTS)
     wrapper.child = result
     return wrapper
 
@@ -340,5 +342,5 @@ def _intercept(kind: type, func: Callable[..., Any], types: Any, args: Any = (),
 
 
 for _kind in (Link, Wrapper):
-    _kind.__torch_function__ = classmethod(_intercept)  # type: ignore[union-attr, assignment, attr-defined]
+    _kind.__torch_function__ = classmethod(_intercept)  # type: ignore[union-attr, method-assign]
     install_methods(_kind, route)

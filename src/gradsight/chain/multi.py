@@ -30,7 +30,7 @@ class MultiPointerTensor(Link):
     is_leaf = property(lambda self: self.pointers[0].is_leaf)
 
     @property
-    def shape(self) -> Any:  # type: ignore[override]
+    def shape(self) -> Any:
         if len({pointer.shape for pointer in self.pointers}) > 1:
             raise GradsightError(f"The tensors on {self._names()} have different shapes. Ask each of .pointers.")
         return self.pointers[0].shape

@@ -33,7 +33,7 @@ CASTS = {
     "int": torch.int32,
     "bool": torch.bool,
 }
-_SHAPED_LIKE = {"view_as": Tensor.view, "reshape_as": Tensor.reshape, "expand_as": Tensor.expand}
+_SHAPED_LIKE: dict[str, Any] = {"view_as": Tensor.view, "reshape_as": Tensor.reshape, "expand_as": Tensor.expand}
 _SCALARS = (Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__)
 _NUMPY_WORDS = {"axis": "dim", "keepdims": "keepdim"}
 _ALIASES: dict[str, Callable[..., Any]] = {

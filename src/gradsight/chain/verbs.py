@@ -1,7 +1,7 @@
 """What users do to tensors and modules. A tensor gives a new tensor; a module is changed in place and returned."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from gradsight.errors import GradsightError
 from gradsight.intercept import map_tensors
 
 Subject = TypeVar("Subject", Tensor, nn.Module)
+_RETYPED = "_retyped"
 
 
 def tensors_of(module: nn.Module) -> list[Tensor]:
@@ -45,21 +46,36 @@ def become(tensor: Tensor, value: Any) -> None:
 
 
 def _swap(tensor: Tensor, other: Tensor) -> None:
-    kept = {name: value for name, value in vars(tensor).items() if name not in ("child", "_is_param")}
+    own = {name: value for name, value in vars(tensor).items() if name not in ("child", "_is_param", _RETYPED)}
     try:
         torch.utils.swap_tensors(tensor, other)
-    except RuntimeError:  # a graph, a view or a weak reference holds on to it, so change it from within
-        kind, state = type(other), dict(vars(other))
-        tensor.__class__ = Tensor
-        if not tensor.is_leaf:
-            raise GradsightError(
-                "A tensor that a live graph uses cannot change in place. Use the form without _."
-            ) from None
-        tensor.grad = None
-        tensor.requires_grad_(False).data = torch.empty(0) if kind is Wrapper else other.detach()
-        tensor.requires_grad_(kind is not Wrapper and other.requires_grad)
-        tensor.__class__, tensor.__dict__ = kind, state
-    vars(tensor).update(kept)
+    except RuntimeError:  # a graph, a view or a weak reference holds on to it
+        _retype(tensor, other)
+    vars(tensor).update(own)
+
+
+def _retype(tensor: Tensor, other: Tensor) -> None:
+    """Change a tensor's class and contents from within. That works only for one that began as a plain leaf."""
+    kind, state = type(other), dict(vars(other))
+    if not (_RETYPED in vars(tensor) if type(tensor) is Wrapper else tensor.is_leaf):
+        raise GradsightError("Something else refers to this tensor, so it cannot change in place. Convert a copy.")
+    tensor.__class__ = Tensor
+    tensor.grad = None
+    tensor.requires_grad_(False).data = torch.empty(0) if kind is Wrapper else other.detach()
+    tensor.requires_grad_(kind is not Wrapper and other.requires_grad)
+    tensor.__class__, tensor.__dict__ = kind, {**state, _RETYPED: True} if kind is Wrapper else state
+
+
+def _replace(module: nn.Module, pairs: Iterable[tuple[Tensor, Any]]) -> None:
+    recurrent = [part for part in module.modules() if isinstance(part, nn.RNNBase)]
+    for part in recurrent:  # these keep weak references to their weights, which would prevent a swap
+        part._flat_weight_refs = []
+    try:
+        for tensor, value in pairs:
+            become(tensor, value)
+    finally:
+        for part in recurrent:
+            part._init_flat_weights()
 
 
 def _convert(subject: Any, change: Callable[[Any], Any], wanted: Callable[[Tensor], bool] = lambda _: True) -> Any:
@@ -71,8 +87,7 @@ def _convert(subject: Any, change: Callable[[Any], Any], wanted: Callable[[Tenso
         raise GradsightError(f"Expected a tensor or a module, not a {type(subject).__name__}.")
     tensors = [tensor for tensor in tensors_of(subject) if wanted(tensor)]
     values = [change(tensor) for tensor in tensors]  # all first, so that a failure leaves the module as it was
-    for tensor, value in zip(tensors, values, strict=True):
-        become(tensor, value)
+    _replace(subject, zip(tensors, values, strict=True))
     return subject
 
 
@@ -99,8 +114,7 @@ def get(subject: Subject, **options: Any) -> Subject:
         with suppress(GradsightError):  # state that may not leave stays, and the next step says so
             bring_state(elsewhere)
         return subject
-    for tensor in elsewhere:  # opening may use the shares up, so keep each value as it comes
-        become(tensor, tensor.child.get())  # type: ignore[attr-defined]
+    _replace(subject, ((x, bare(x).get()) for x in elsewhere))  # opening may use shares up: keep each as it comes
     return subject
 
 

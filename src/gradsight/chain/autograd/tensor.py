@@ -31,6 +31,8 @@ class AutogradTensor(Link):
 
     rank = 30
     _node: Node | None = None
+    _memory: Memory
+    _rebinds: int  # the memory's count when this link was made; a later one makes it stale
 
     def __init__(self, requires_grad: bool = True) -> None:
         self._node = Node("leaf") if requires_grad else None
@@ -157,7 +159,7 @@ class AutogradTensor(Link):
         rest = Call(call.func, args, kwargs).map(_plain_index, Link)
         places, shape = tensors_in(call.func(numbered(source.shape), *rest.args, **rest.kwargs)), source.shape
 
-        def link(value: Any) -> Self:
+        def link(value: Any) -> Link:
             numbers = next(places)
             node = Node(call.name, (source._node,), lambda d: [d._replace(value=ungather(d.value, numbers, shape))])  # type: ignore[arg-type]
             return self._result(call, value, node)
@@ -202,7 +204,7 @@ def _rebind(call: Call, target: Any) -> Any:
             value = torch.full_like(target.detach().sum(), value)
         places = numbered(target.shape) - 1
         places[map_tensors(_plain_index, index, Link)] = numbered(value.shape) - 1 + target.numel()
-        result = torch.cat([target.reshape(-1), value.reshape(-1)])[places]
+        result: Any = torch.cat([target.reshape(-1), value.reshape(-1)])[places]
     else:
         result = dispatch(canonical(call))
     target._memory.rebinds += 1

@@ -73,7 +73,7 @@ class FixedPrecisionTensor(Encoded):
         secret = next((operand.child for operand in operands if is_secret(operand.child)), None)
         if secret is not None and (result := secret.evaluate(call)) is not NotImplemented:
             return result
-        first = call.args[0] if call.args else None
+        first: Any = call.args[0] if call.args else None
         if (dtype := cast_dtype(call)) is not None:
             return first._cast(dtype) if isinstance(first, FixedPrecisionTensor) else first.to(dtype)
         if name in MOVES and isinstance(first, FixedPrecisionTensor):
@@ -112,7 +112,7 @@ class FixedPrecisionTensor(Encoded):
         floating = [x.dtype for x in call.tensors(FixedPrecisionTensor) if x.dtype.is_floating_point]
         dtype = floating[0] if floating else torch.get_default_dtype()
 
-        def encoded(result: Any) -> Self:
+        def encoded(result: Any) -> Link:
             if result.is_floating_point() or result.is_complex():
                 return self.typed(encode(result, self.unit, call.name), dtype)
             return self.typed(result.long(), result.dtype)

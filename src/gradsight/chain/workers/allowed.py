@@ -25,10 +25,10 @@ _GENERAL = words(
     """sum mean prod var std var_mean std_mean max min amax amin aminmax argmax argmin median norm logsumexp all any
     nansum nanmean count_nonzero cumsum cumprod cummax cummin diff sort argsort topk kthvalue trace softmax log_softmax
     matmul mm bmm mv dot inner outer addmm addmv baddbmm einsum tensordot kron cross cdist inverse det
-    is_contiguous stride positive where nonzero masked_select unique equal allclose concat concatenate broadcast_tensors atleast_1d atleast_2d
+    where nonzero masked_select unique equal allclose concat concatenate broadcast_tensors atleast_1d atleast_2d
     scatter scatter_add index_add index_copy index_fill index_put sum_to_size bucketize searchsorted
     zeros_like ones_like full_like rand_like randn_like new_zeros new_ones new_full bernoulli multinomial
-    lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"""
+    is_contiguous stride positive lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"""
 )
 _WRITERS = words("copy_ fill_ zero_ normal_ uniform_ requires_grad_ to backward")
 _OPERATORS = words("add sub mul truediv floordiv mod pow matmul and or xor lshift rshift")

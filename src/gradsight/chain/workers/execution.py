@@ -45,11 +45,12 @@ def execute(host: Host, session: Session, account: Account, call: Call, entries:
     if any(map(is_remote, operands)):
         return _attempt(host, account, call.run, call.name, sources)
     data = [entry.value for entry in entries if entry.owner is None]
-    call = _shield_data(call, data) if data else call
     if call.name in _DIFFERENTIATES:
-        return _differentiate(host, session, account, call, sources)
+        return _differentiate(host, session, account, _shield_data(call, data), sources)
     expected = forecast(call, host.limits.result_count, may_read=not sources)
     check_size(host, account, call.name, _worst_size(expected, operands), allocates=not call.in_place)
+    check_size(host, account, call.name, expected.peak, allocates=False)
+    call = _shield_data(call, data)
     operands = call.tensors()
     versions = [bottom(operand)._version for operand in operands]
     if call.in_place and operands:
@@ -77,7 +78,7 @@ def convert(host: Host, session: Session, account: Account, entry: Entry, change
 def check_size(host: Host, account: Account, name: str, size: int, allocates: bool = True) -> None:
     if size > host.limits.result_bytes:
         raise GradsightError(
-            f"the result of {name} could take {size:,} bytes, over the limit of {host.limits.result_bytes:,}."
+            f"{name} could make a tensor of {size:,} bytes, over the limit of {host.limits.result_bytes:,}."
         )
     if allocates:
         host.store.check_room(account, size)
@@ -120,9 +121,10 @@ def _shield_data(call: Call, data: list[Tensor]) -> Call:
     """No object of a client's shares memory with the worker's own data, so no write can reach that."""
     if call.in_place and any(call.tensors()[0] is tensor for tensor in data):
         raise GradsightError("the worker's own data is read-only. Work on a .clone() of it.")
-    if call.name in _SELECTS:  # these only read, and `_unshared` copies the batch rather than the data set
+    if not data or call.name in _SELECTS:  # these only read, and `_unshared` copies the batch rather than the data set
         return call
-    return call.map(lambda x: x.clone() if any(x is tensor for tensor in data) else x)
+    copies = {key: tensor.clone() for key, tensor in {id(tensor): tensor for tensor in data}.items()}
+    return call.map(lambda x: copies.get(id(x), x))
 
 
 def _unshared(result: Tensor, data: list[Tensor]) -> Tensor:

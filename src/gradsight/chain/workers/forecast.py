@@ -13,6 +13,7 @@ from gradsight.chain.spelling import words
 from gradsight.chain.workers.allowed import ELEMENTWISE
 from gradsight.errors import GradsightError
 from gradsight.intercept import Call, tensors_in
+from gradsight.intercept.torch_private import TorchDispatchMode
 
 _SPLITS = words("unbind split split_with_sizes chunk tensor_split")
 _SIZED_BY_VALUES = words("getitem setitem index_put nonzero where masked_select unique equal allclose one_hot")
@@ -20,10 +21,23 @@ _REMEMBERED = 4096
 
 
 class Forecast(NamedTuple):
-    """`shapes` is None if they depend on the values. Then `size`, in bytes, is an upper bound."""
+    """`shapes` is None if they depend on the values. Then `size`, in bytes, is an upper bound.
+
+    `peak` is the largest tensor that PyTorch's operators make on the way.
+    """
 
     size: int
     shapes: tuple[torch.Size, ...] | None
+    peak: int = 0
+
+
+class _Measure(TorchDispatchMode):
+    peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self.peak = max(self.peak, _size(result))
+        return result
 
 
 _known: OrderedDict[bytes, Forecast] = OrderedDict()
@@ -57,8 +71,13 @@ def _stand_in(x: Tensor) -> Tensor:
 
 
 def _rehearse(call: Call) -> Forecast:
-    results = list(tensors_in(call.run()))
-    return Forecast(sum(x.numel() * x.element_size() for x in results), tuple(x.shape for x in results))
+    with _Measure() as measure:
+        result = call.run()
+    return Forecast(_size(result), result_shapes(result), measure.peak)
+
+
+def _size(result: Any) -> int:
+    return sum(x.numel() * x.element_size() for x in tensors_in(result))
 
 
 def _pieces(call: Call) -> int:
@@ -92,11 +111,13 @@ def _by_values(call: Call, may_read: bool, error: Exception) -> Forecast:
         if call.name == "masked_select" and others[0].shape == first.shape:
             spread = []
         return Forecast(first.numel() * first.element_size() * math.prod(spread), None)
+    if call.name == "allclose":
+        return Forecast(0, None, torch.broadcast_shapes(first.shape, others[0].shape).numel() * first.element_size())
     if call.name in _SIZED_BY_VALUES and not (call.name == "where" and others):
         return Forecast(first.numel() * 8 * max(first.ndim, 3), None)
     numbers = call.map(lambda x: x if x is first or x.ndim else x.item())  # a size or a weight given as a tensor
     try:
-        return Forecast(_rehearse(numbers.map(_stand_in)).size, None)
+        return _rehearse(numbers.map(_stand_in))._replace(shapes=None)
     except Exception:
         raise GradsightError(f"{call.name} is refused: the size of its result cannot be known beforehand.") from None
 

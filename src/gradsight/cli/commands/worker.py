@@ -1,8 +1,8 @@
 """``gradsight worker``: hold data, and compute on it for clients."""
 
 import logging
+import os
 import signal
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -78,7 +78,7 @@ def command(
 
 
 def _stop_at_eof(server: Any) -> None:
-    while sys.stdin.buffer.raw.read(1024):  # type: ignore[attr-defined]
+    while os.read(0, 1024):
         pass
     server.close()
 
