@@ -2,5 +2,6 @@
 
 from gradsight.diagnosis.diagnose import Diagnosis, diagnose
 from gradsight.diagnosis.finding import Finding
+from gradsight.diagnosis.repair import repair
 
-__all__ = ["Diagnosis", "Finding", "diagnose"]
+__all__ = ["Diagnosis", "Finding", "diagnose", "repair"]

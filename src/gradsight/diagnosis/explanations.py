@@ -34,6 +34,11 @@ _EXPLANATIONS = {
         "The result depends on a gradient taken here, which has no graph of its own.",
         "Keep its graph: torch.autograd.grad(loss, inputs, create_graph=True).",
     ),
+    "loaded": _Explanation(
+        "cut",
+        "Numbers are copied in here without their gradient.",
+        "Pass them as tensors: torch.func.functional_call(module, {{name: tensor}}, inputs).",
+    ),
     "underivable": _Explanation("cut", "{op} has no derivative in PyTorch.", f"Use another operation, or {_WRAP}."),
     "exit": _Explanation(
         "cut",
@@ -176,6 +181,11 @@ _EXPLANATIONS = {
         "wrong",
         "{op} overwrites a tensor that the backward pass needs, so backward() raises.",
         "Make a new tensor: v = v + w in place of v += w, and inplace=False on activations.",
+    ),
+    "shared_memory": _Explanation(
+        "wrong",
+        "NumPy later overwrites this tensor's memory, so the backward pass reads other numbers.",
+        "Copy it: torch.from_numpy(array.copy()).",
     ),
     "hook": _Explanation(
         "wrong",

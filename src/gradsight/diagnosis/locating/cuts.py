@@ -36,7 +36,7 @@ def find_cuts(inquiry: Inquiry, exits: Iterable[Fault]) -> list[Fault]:
 def fault_of_cut(nodes: list[Node]) -> Fault:
     causes = {"no_grad": "no_grad", "set_grad_enabled": "no_grad", "inference_mode": "no_grad", "autograd.grad": "inner"}
     name = nodes[0].name
-    return Fault.at(causes.get(name, "detach" if name in ("detach", "data") else "underivable"), nodes)
+    return Fault.at(causes.get(name, "detach" if name in ("detach", "data", "Parameter") else "underivable"), nodes)
 
 
 def _is_pytorchs_own(node: Node) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradsight.diagnosis.locating.inquiry import Fault, Gradients, Inquiry, change, cosine, size
 from gradsight.diagnosis.subject import nudge_by_spread
 from gradsight.diagnosis.tape import aten
-from gradsight.diagnosis.tape.graph import Barrier, Edge, Node, Place, Tape, Value, ancestors, by_site
+from gradsight.diagnosis.tape.graph import INPUT, Barrier, Edge, Node, Place, Tape, Value, ancestors, by_site
 from gradsight.diagnosis.tape.pullback import is_opaque
 from gradsight.diagnosis.tape.recorder import CustomCall
 from gradsight.diagnosis.tape.sweep import Repairs
@@ -100,7 +100,7 @@ def hidden_places(inquiry: Inquiry) -> set[Place]:
 
 def find_wrong_estimators(inquiry: Inquiry) -> list[Fault]:
     faults, hidden = [], hidden_places(inquiry)
-    overrides = [node for node in inquiry.exposed(Barrier.OVERRIDE) if not node.deliberate]
+    overrides = [node for node in inquiry.tape.nodes if _is_users_override(inquiry, node)]
     cuts = [n for n in inquiry.tape.nodes if n.barrier is Barrier.CUT and n.place in hidden and not n.deliberate]
     for nodes in (*by_site(overrides).values(), *by_site(cuts).values()):
         if isinstance(nodes[0].detail, CustomCall):
@@ -111,6 +111,14 @@ def find_wrong_estimators(inquiry: Inquiry) -> list[Fault]:
             faults.append(fault)
             inquiry.repairs = inquiry.repairs.opening([nodes[0].place, *_places_inside(inquiry, nodes, hidden)])
     return faults
+
+
+def _is_users_override(inquiry: Inquiry, node: Node) -> bool:
+    if node.barrier is not Barrier.OVERRIDE or node.deliberate or inquiry.feeding.isdisjoint(node.outputs):
+        return False
+    if node.inputs[-1].node.name == "parameter" and not isinstance(node.detail, CustomCall):
+        return bool(node.taint & INPUT)  # clipping weights in place only chooses where their gradient is taken
+    return inquiry.is_fed(node)
 
 
 def _inside(inquiry: Inquiry, nodes: Sequence[Node]) -> list[Node]:
@@ -130,7 +138,10 @@ def _judge_by_sweeps(inquiry: Inquiry, nodes: list[Node], hidden: set[Place]) ->
     followed = inquiry.gradients(chosen)
     computed = inquiry.gradients(chosen.opening([nodes[0].place, *_places_inside(inquiry, nodes, hidden)]))
     if nodes[0].barrier is Barrier.OVERRIDE and not any(node.barrier is Barrier.STEP for node in inside):
-        return Fault.at("hidden_write", nodes) if change(followed, computed) > _EXACT else None
+        if change(followed, computed) <= _EXACT:
+            return None
+        is_update = nodes[0].inputs[1] in ancestors(nodes[0].inputs[:1])
+        return Fault.at("hidden_write" if is_update else "loaded", nodes)
     points_wrong = size(computed.values()) > 1e-3 * size(followed.values()) and cosine(followed, computed) < _POINTS_THE_RIGHT_WAY
     return Fault.at("estimator", nodes) if points_wrong else None
 
@@ -192,18 +203,18 @@ def _mismatch(one: Tensor, other: Tensor) -> float:
     return size([one - other]) / (max(size([one]), size([other])) or 1.0)
 
 
-def find_hooks(inquiry: Inquiry, autograds: Gradients) -> list[Fault]:
-    """The tape knows no hooks, so a hook is at fault where autograd's own gradient differs from the tape's."""
+def find_meddlers(inquiry: Inquiry, autograds: Gradients) -> list[Fault]:
+    """The tape knows no hooks, and keeps copies of NumPy's memory. They are at fault if autograd disagrees with it."""
     tape = inquiry.tape
     owners = [*tape.modules.values(), *tape.parameters]
-    sites = [*tape.hooks, *(_site_of(hook) for owner in owners for hook in backward_hooks_of(owner))]
+    sites = [*tape.meddlers, *((_site_of(hook), "hook") for owner in owners for hook in backward_hooks_of(owner))]
     if not sites:
         return []
     autograds = {source: autograds[source] for source in inquiry.sources if source in autograds}
     finite = all(gradient.isfinite().all() for gradient in autograds.values())
     followed = inquiry.gradients(Repairs())
     agree = change(followed, autograds) <= _EXACT and finite == all(g.isfinite().all() for g in followed.values())
-    return [] if agree else [Fault("hook", site, "hook") for site in dict.fromkeys(sites)]
+    return [] if agree else [Fault(cause, site, cause) for site, cause in dict.fromkeys(sites)]
 
 
 def _site_of(hook: Callable[..., Any]) -> Site:

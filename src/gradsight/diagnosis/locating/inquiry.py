@@ -43,7 +43,7 @@ class Inquiry:
     adversarial: bool
     repeatable: bool = True
     shielded: set[Edge] = field(default_factory=set)  # edges that a straight-through estimator stands in for
-    reached: set[Value] = field(default_factory=set)  # values that get a gradient other than zero from autograd
+    reached: dict[Value, float] = field(default_factory=dict)  # the mass of autograd's gradient, where it is not zero
     repairs: Repairs = field(default_factory=Repairs)
     gaps: list[list[Node]] = field(default_factory=list)  # groups of nodes that no rule can cross
 
@@ -72,11 +72,14 @@ class Inquiry:
     def follow_autograd(self, watch: Watcher) -> None:
         """Sweep as autograd would, and fill in `reached`."""
 
-        def note(node: Node, cotangents: Cotangents, gradients: Cotangents) -> None:
-            self.reached.update(v for v, c in zip(node.outputs, cotangents, strict=True) if c is not None and c.any())
+        def note(pairs: Iterable[tuple[Value, Tensor | None]]) -> None:
+            self.reached.update((value, total) for value, gradient in pairs if (total := mass(gradient)))
+
+        def watch_and_note(node: Node, cotangents: Cotangents, gradients: Cotangents) -> None:
+            note(zip(node.outputs, cotangents, strict=True))
             watch(node, cotangents, gradients)
 
-        self.reached.update(value for value, gradient in self.gradients(Repairs(), note).items() if gradient.any())
+        note(self.gradients(Repairs(), watch_and_note).items())
 
     def exposed(self, barrier: Barrier) -> list[Node]:
         return [node for node in self.tape.nodes if node.barrier is barrier and self.is_exposed(node)]
@@ -94,18 +97,22 @@ class Inquiry:
         found = sweep(self.tape, self.seeds, repairs, sources=kinds, watch=watch)
         return {source: found[source] for source in self.sources if source in found}
 
-    def starves_a_layer(self, values: Iterable[Value]) -> bool:
-        """Whether weights were applied on the way to `values` by a layer that gets no gradient by any route."""
+    def starves_a_layer(self, values: Iterable[Value], negligible: float = 0.0) -> bool:
+        """Whether a layer of weights on the way to `values`, or the input itself, gets no gradient by any route."""
         pending, seen = list(values), set()
         while pending:
             value = pending.pop()
-            if value in seen or value in self.reached or not value.taint & INPUT:
+            if value in seen or self.reached.get(value, 0.0) > negligible or not value.taint & INPUT:
                 continue
-            if value.node.name in aten.MIXING:
+            if value.node.name in aten.MIXING or value.node.name == "input":
                 return True
             seen.add(value)
             pending.extend(value.node.inputs)
         return False
+
+
+def mass(tensor: Tensor | None) -> float:
+    return 0.0 if tensor is None else float(torch.linalg.vector_norm(tensor.to_dense(), 1))
 
 
 def size(tensors: Iterable[Tensor]) -> float:

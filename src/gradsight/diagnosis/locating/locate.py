@@ -46,7 +46,7 @@ def locate(subject: Subject, names: Mapping[nn.Parameter, str], adversarial: boo
         finally:
             recording.undo()
         weights_learn = any(autograds[value].any() for value in tape.parameters.values() if value in autograds)
-        faults = estimators.find_hooks(inquiry, autograds) if failure is None else []
+        faults = estimators.find_meddlers(inquiry, autograds) if failure is None else []
         del recording, autograds
         return Located(inquiry, _detect(inquiry, names, faults, failure, weights_learn))
 

@@ -24,7 +24,8 @@ def link_entries(inquiry: Inquiry) -> dict[Site, list[Node]]:
     tape, subject = inquiry.tape, inquiry.subject
     exits = [node for node in tape.nodes if node.barrier is Barrier.EXIT]
     probe = subject.tape_if_it_runs(subject.nearby(1))
-    entries = set(_arrivals(tape, probe))
+    varying = set(_arrivals(tape, probe))
+    entries = set(varying)
     innocent = set()
     if inquiry.repeatable:
         for site, nodes in by_site(exits).items():
@@ -38,7 +39,7 @@ def link_entries(inquiry: Inquiry) -> dict[Site, list[Node]]:
         entries = {node for node in entries if node not in noise or (arrays and node.index > arrays[0])}
     if probe is not None:
         probe.release()
-    return _link(tape, entries, innocent)
+    return _link(tape, entries, varying, innocent)
 
 
 def find_exits(inquiry: Inquiry, entries: dict[Site, list[Node]]) -> list[Fault]:
@@ -126,7 +127,7 @@ def _altered(tensor: Tensor) -> Tensor:
     return tensor * 0.83 + 0.011 if torch.equal(shuffled, tensor) else tensor.lerp(shuffled, 0.4)
 
 
-def _link(tape: Tape, entries: set[Node], innocent: set[Node]) -> dict[Site, list[Node]]:
+def _link(tape: Tape, entries: set[Node], varying: set[Node], innocent: set[Node]) -> dict[Site, list[Node]]:
     """Exits and entries pair up in the order of the run. Taint is spread as it goes, for stages that follow others."""
     linked: dict[Site, list[Node]] = {}
     waiting: list[Node] = []
@@ -134,7 +135,7 @@ def _link(tape: Tape, entries: set[Node], innocent: set[Node]) -> dict[Site, lis
     for node in tape.nodes:
         if node.barrier is Barrier.EXIT and node.taint and node not in innocent:
             waiting.append(node)
-        if node in entries:
+        if node in entries and (waiting or feeding or node in varying):
             feeding, waiting = _most_telling(waiting) or feeding, []
             node.links = inputs_of(feeding) or _last_input_dependent(tape.nodes[: node.index])
             for site in by_site(feeding) or [node.site]:

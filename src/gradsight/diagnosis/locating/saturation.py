@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradsight.diagnosis.locating.inquiry import Fault, Inquiry, size
+from gradsight.diagnosis.locating.inquiry import Fault, Inquiry, mass, size
 from gradsight.diagnosis.tape import aten
 from gradsight.diagnosis.tape.graph import INPUT, Cotangents, Node, Value, inputs_of
 from gradsight.diagnosis.tape.sweep import Operation
@@ -31,11 +31,11 @@ class FlowWatch:
         self.underflows: list[Node] = []
 
     def __call__(self, node: Node, cotangents: Cotangents, gradients: Cotangents) -> None:
-        arrived = sum(_mass(cotangent) for cotangent in cotangents)
+        arrived = sum(mass(cotangent) for cotangent in cotangents)
         if not 0 < arrived < float("inf"):
             return
-        passed = [_mass(gradient) for gradient in gradients]
-        stopped = [v for v, mass in zip(node.inputs, passed, strict=False) if v.taint and v.is_float and not mass]
+        passed = [mass(gradient) for gradient in gradients]
+        stopped = [v for v, total in zip(node.inputs, passed, strict=False) if v.taint and v.is_float and not total]
         if stopped and node.barrier is None:
             self.dead_ends.append(node)
         if node.name in aten.CASTS and gradients[0] is not None and _is_lost_in(gradients[0], node.inputs[0]):
@@ -49,13 +49,13 @@ class FlowWatch:
         faults = [Fault.at("precision", [_cast_down(node)]) for node in self.underflows]
         for flow in self.flows.values():
             share = flow.passed / flow.arrived
-            if cause := _cause(inquiry, flow.nodes, share):
+            if cause := _cause(inquiry, flow, share):
                 faults.append(Fault.at(cause, flow.nodes, share=share))
         return faults
 
 
-def _cause(inquiry: Inquiry, nodes: list[Node], share: float) -> str | None:
-    name = nodes[0].name
+def _cause(inquiry: Inquiry, flow: _Flow, share: float) -> str | None:
+    nodes, name = flow.nodes, flow.nodes[0].name
     if name in aten.SMOOTH_SATURATORS and (share < 1e-4 or (share < 0.05 and _mostly_at_limits(nodes))):
         return "saturated"
     if name in aten.SOFTMAXES:
@@ -64,14 +64,16 @@ def _cause(inquiry: Inquiry, nodes: list[Node], share: float) -> str | None:
         return "constant" if share < 1e-6 else None
     if name in _NORMS and share < 1e-6 and size(value.data for value in inputs_of(nodes[:1])[:1]) < 1e4:
         return "constant"
-    if (name in aten.CLAMPS and share == 0) or (name in aten.FADING and share < 1e-12):
+    if (name in aten.CLAMPS and share == 0) or (name in aten.FADING and share < 1e-9):
         # An idle penalty is flat too, and rightly so.
-        return ("clamped" if name in aten.CLAMPS else "faded") if inquiry.starves_a_layer(inputs_of(nodes)) else None
+        starves = inquiry.starves_a_layer(inputs_of(nodes), negligible=100 * flow.passed)
+        return ("clamped" if name in aten.CLAMPS else "faded") if starves and _is_lost(inquiry, flow) else None
     return None
 
 
-def _mass(tensor: Tensor | None) -> float:
-    return 0.0 if tensor is None else float(torch.linalg.vector_norm(tensor.to_dense(), 1))
+def _is_lost(inquiry: Inquiry, flow: _Flow) -> bool:
+    """A tiny slope does no harm if a later division makes up for it, as when exponentials are normalised."""
+    return flow.passed < 1e-9 * sum(map(mass, inquiry.seeds.values()))
 
 
 def _mostly_at_limits(nodes: list[Node]) -> bool:

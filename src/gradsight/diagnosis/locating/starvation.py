@@ -62,7 +62,7 @@ def _new_fault(inquiry: Inquiry, below: set[Value], dead_ends: Sequence[Node], n
         if node.barrier is Barrier.CUT and node.outputs[0] in on_the_way:
             inquiry.repairs = inquiry.repairs.opening([node.place])
             return fault_of_cut([each for each in barriers if each.place == node.place])
-        if node.barrier is Barrier.STEP and node.outputs[-1] in on_the_way and node.outputs[0] not in inquiry.reached - {node.outputs[-1]}:
+        if node.barrier is Barrier.STEP and node.outputs[-1] in on_the_way:
             return convict(inquiry, [each for each in barriers if each.place == node.place])
     # Every step lets a gradient on, so paths must cancel where they meet.
     meeting = [n for n in inquiry.tape.nodes if len(on_the_way.intersection(n.inputs)) + (len(set(n.inputs)) < len(n.inputs)) > 1]

@@ -84,7 +84,7 @@ class Tape:
     inputs: list[Value] = field(default_factory=list)
     parameters: dict[nn.Parameter, Value] = field(default_factory=dict)
     outputs: list[Value] = field(default_factory=list)
-    hooks: list[Site] = field(default_factory=list)
+    meddlers: list[tuple[Site, str]] = field(default_factory=list)  # what can change autograd's gradient unrecorded
     modules: dict[int, nn.Module] = field(default_factory=dict)
     differentiates: bool = False  # the function takes a derivative itself
 

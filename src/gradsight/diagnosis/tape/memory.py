@@ -131,6 +131,11 @@ class Memory:
             self.write(lent, node.outputs[0])
             block.hidden_write = site
 
+    def overwritten_outside(self) -> list[tuple[Site, str]]:
+        """Where tensors were made that NumPy wrote to later. Autograd may have saved them, and cannot tell."""
+        stale = [b for b in self._blocks.values() if any(not _same_numbers(*pair) for pair in b.exported)]
+        return [(block.state.node.site, "shared_memory") for block in stale if block.state.node.site.line]
+
     def undo(self) -> None:
         """Put back what the function wrote to tensors that outlive it, such as running statistics."""
         for block, tensor, original in reversed(self._originals):

@@ -108,10 +108,12 @@ class Recorder:
             if position is None or not (hidden[position] and tensor.requires_grad):  # else it is read anew, overridden
                 self.memory.bind(tensor, value)
         node.barrier = _barrier_of(node)
-        if facts.name in aten.KINKS and not self.tape.differentiates:
-            self.tape.differentiates = blame.under_an_operator(self._stop)
         if self._on_node:
             self._on_node(node)
+        if facts.name == "lift_fresh" and not result.untyped_storage().resizable():  # the memory is NumPy's
+            self.memory.lend(result, node.outputs[0])
+        if facts.name in aten.KINKS and not self.tape.differentiates:
+            self.tape.differentiates = blame.under_an_operator(self._stop)
         return result
 
     def cut(self, name: str, site: Site, value: Value, deliberate: bool = False) -> Value:

@@ -63,6 +63,7 @@ def record(
         recorder.active = False
     last = recorder.tape.nodes[-1].site if recorder.tape.nodes else recorder.site()
     recorder.tape.outputs = [recorder.value_of(tensor, last) for tensor in tensors_in(result)]
+    recorder.tape.meddlers += recorder.memory.overwritten_outside()
     recorder.tape.spread_taint()
     return Recording(recorder.tape, result, recorder.memory.undo)
 
@@ -92,6 +93,7 @@ class _Session:
             stack.enter_context(torch_private.around_custom_functions(self._custom_function))
             stack.enter_context(patch.object(ThreadPoolExecutor, "submit", self._watching_submit()))
             stack.enter_context(patch.object(threading.Thread, "start", self._watching_start()))
+            stack.enter_context(patch.object(torch.nn.Parameter, "__new__", self._watching_new_parameter()))
             if "torch._dynamo" in modules:  # otherwise nothing is compiled, and importing it takes seconds
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if notice_modules:
@@ -136,12 +138,28 @@ class _Session:
 
         return watching
 
+    def _watching_new_parameter(self) -> Any:
+        new = torch.nn.Parameter.__new__
+
+        def watching(cls: type, data: Any = None, requires_grad: bool = True) -> Tensor:
+            if not self._is_watched() or type(data) is not Tensor:
+                return new(cls, data, requires_grad)
+            with self.recorder.lock, unobserved():
+                value = self.recorder.value_of(data, self.recorder.site(), reads_numbers=False)
+                parameter = new(cls, data, requires_grad)
+                self.recorder.detach("Parameter", value, parameter)
+            return parameter
+
+        return staticmethod(watching)
+
     def _custom_function(self, function: Any, apply: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         recorder = self.recorder
         if not self._is_watched() or not torch.is_grad_enabled() or torch_private.transforms_are_active():
             return apply(*args)
         if function.__module__ == "torch.utils.checkpoint" and function.__name__ == "CheckpointFunction":
-            return args[0](*args[2:])  # the same numbers, with a graph that can be followed
+            # The same numbers, with a graph that can be followed. Like the original, it has none if no argument has.
+            with torch.set_grad_enabled(any(tensor.requires_grad for tensor in tensors_in(args))):
+                return args[0](*args[2:])
         with recorder.lock, unobserved():
             site = recorder.site()
             given = tuple(recorder.value_of(a, site) if isinstance(a, Tensor) else a for a in args)
@@ -182,7 +200,7 @@ class _PythonCalls(TorchFunctionMode):
         if name in ("grad", "backward") and func.__name__ != "__get__":
             recorder.tape.differentiates = True
         if name == "register_hook":
-            recorder.tape.hooks.append(recorder.site())
+            recorder.tape.meddlers.append((recorder.site(), "hook"))
         if name == "data" and len(args) == 2:
             return self._assign_data(call)
         if name in ("data", "detach"):

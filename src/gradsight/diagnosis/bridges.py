@@ -1,0 +1,125 @@
+"""Bridges across gaps: NumPy stages, lookups and discrete choices. They need no rule, only the batches on either side."""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from gradsight.diagnosis import stand_ins
+from gradsight.diagnosis.locating.inquiry import Inquiry
+from gradsight.diagnosis.subject import Subject
+from gradsight.diagnosis.tape.graph import INPUT, Key, Node, Value, ancestors, open_inputs, outputs_of
+from gradsight.diagnosis.tape.sweep import Bridge
+from gradsight.intercept import Site
+
+_CANDIDATES = 8
+_CLEARLY_BETTER = 0.1
+_POOR = 0.25
+_FIRST_RUNS, _MOST_RUNS = 4, 400
+_ROWS_PER_FEATURE = 4
+_LARGEST_DENSE = 4096
+_WORTHLESS = 0.01
+
+
+@dataclass(frozen=True)
+class Span:
+    """A gap, and the bridges that fit it, the most trusted first."""
+
+    site: Site
+    shapes: tuple[torch.Size, torch.Size] | None
+    bridges: tuple[Bridge, ...]
+
+
+def span_gaps(inquiry: Inquiry) -> list[Span]:
+    tape, spans = inquiry.tape, []
+    keys = {value: key for key, value in tape.batches().items() if value.is_float and value.taint & INPUT}
+    crossed: set[Value] = set()
+    for group in _groups(inquiry, keys):
+        if group[-1].outputs[0] in crossed:
+            continue
+        ends = _ends(inquiry, group, keys)
+        if ends is None:
+            spans.append(Span(group[0].site, None, ()))
+            continue
+        source, sink = ends
+        crossed |= ancestors([sink])
+        spans.append(span(inquiry.subject, group[0].site, keys[source], keys[sink]))
+    return spans
+
+
+def span(subject: Subject, site: Site, source: Key, sink: Key) -> Span:
+    """Fit stand-ins for the stage between two batches, by running the function on nearby inputs."""
+    sources, sinks = _observe(subject, source, sink, range(_FIRST_RUNS))
+    if len(sources) < 2:
+        return Span(site, None, ())
+    shapes = sources[0].shape, sinks[0].shape
+    moves, responses = _differences(sources), _differences(sinks)
+    fits = []
+    if identity := stand_ins.fit_rearranged(torch.cat(sources), torch.cat(sinks)):
+        # Neighbouring pixels are alike, so only the response to a move shows whether the layout is right.
+        follows = stand_ins.explained(_differences([identity.stand_in.forward(s) for s in sources]), responses.flatten(1))
+        fits.append(identity._replace(quality=follows + _CLEARLY_BETTER if identity.quality > _WORTHLESS else 0.0))
+    if filtered := stand_ins.fit_filtered(moves, responses):
+        fits.append(filtered)
+    features, best = moves[0].numel(), max((fit.quality for fit in fits), default=0.0)
+    runs = 2 + _ROWS_PER_FEATURE * features // shapes[0][0]
+    if best < _POOR + _CLEARLY_BETTER and max(features, responses[0].numel()) <= _LARGEST_DENSE and runs <= _MOST_RUNS:
+        sources, sinks = _observe(subject, source, sink, range(max(runs, 12)))
+        fits.append(stand_ins.fit_dense(_differences(sources), _differences(sinks)))
+    fits = sorted((fit for fit in fits if fit.quality > _WORTHLESS), key=lambda fit: -fit.quality)
+    return Span(site, shapes, tuple(Bridge(source, sink, fit.stand_in, fit.name) for fit in fits))
+
+
+def _groups(inquiry: Inquiry, keys: dict[Value, Key]) -> list[list[Node]]:
+    """Nodes that handle one example each are crossed together."""
+    count, groups = len(inquiry.tape.inputs[0].data), []
+    for gap in inquiry.gaps:
+        for whole, nodes in groupby(gap, lambda node: node.outputs[0].data.shape[:1] == (count,)):
+            run = list(nodes)
+            groups += [[node] for node in run] if whole and len(run) < max(count, 2) else [run]
+    return sorted(groups, key=lambda group: group[0].index)
+
+
+def _ends(inquiry: Inquiry, group: list[Node], keys: dict[Value, Key]) -> tuple[Value, Value] | None:
+    """The batches before and after the gap. Of those nearby, the pair that is most alike, or else the nearest."""
+    tape, outer = inquiry.tape, (group[0], group[-1])
+    before = set.intersection(*(ancestors(open_inputs(node)) for node in outer))
+    sources = [value for value in keys if value in before][::-1][:_CANDIDATES]
+    after = set.intersection(*(tape.descendants(node.outputs) for node in outer)) & inquiry.feeding
+    pure = set(outputs_of(node for node in group if not any(v.is_float and v.taint for v in node.inputs) or node.barrier))
+    for node in tape.nodes[group[0].index :]:
+        tainted = [value in pure for value in open_inputs(node) if value.taint & INPUT]
+        pure.update(node.outputs if tainted and all(tainted) else ())
+    later = [value for value in keys if value in after and value.node.name != "constant"]
+    sinks = [value for value in later if value in pure][:_CANDIDATES] or (later[:1] if len(group) > 2 else [])
+    if not sources or not sinks:
+        return None
+    best, quality = (sources[0], sinks[0]), 2 * _CLEARLY_BETTER
+    for sink in sinks:
+        for source in sources:
+            fit = stand_ins.fit_rearranged(_real(source), _real(sink))
+            if fit is not None and fit.quality > quality + _CLEARLY_BETTER:
+                best, quality = (source, sink), fit.quality
+    return best
+
+
+def _observe(subject: Subject, source: Key, sink: Key, draws: range) -> tuple[list[Tensor], list[Tensor]]:
+    sources, sinks = [], []
+    for draw in draws:
+        if (tape := subject.tape_if_it_runs(subject.nearby(100 + draw))) is not None:
+            batches = tape.batches()
+            if source in batches and sink in batches:
+                sources.append(_real(batches[source]))
+                sinks.append(_real(batches[sink]))
+            tape.release()
+    return sources, sinks
+
+
+def _differences(runs: list[Tensor]) -> Tensor:
+    stacked = torch.stack(runs)
+    return (stacked - stacked.mean(dim=0)).flatten(0, 1)
+
+
+def _real(value: Value) -> Tensor:
+    return value.data.real.to(torch.float32, copy=True).nan_to_num_(0, 0, 0)

@@ -1,0 +1,28 @@
+"""How much each budget spends."""
+
+from dataclasses import dataclass
+
+from gradsight.robustness.outcome import Budget
+
+
+@dataclass(frozen=True)
+class Effort:
+    """`reach` widens what counts as a near miss, on which the later stages are spent."""
+
+    naive_steps: int
+    targets: int
+    screening_steps: int
+    steps: int
+    restarts: int
+    reach: float
+    views: int  # how many repairs are attacked through, after the trial
+    queries: int  # of the black-box check; the finish on a masked model gets more
+    finish: int
+    draws: int  # that score a random model
+
+
+EFFORTS: dict[Budget, Effort] = {
+    "quick": Effort(10, 2, 4, 12, 0, 0.5, 1, 20, 60, 32),
+    "standard": Effort(20, 9, 5, 25, 2, 1.0, 3, 60, 1500, 100),
+    "thorough": Effort(40, 19, 15, 100, 5, 3.0, 6, 1000, 6000, 300),
+}

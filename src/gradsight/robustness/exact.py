@@ -1,0 +1,2 @@
+def exact_bridge(subject, span):
+    return ()

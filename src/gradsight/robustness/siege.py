@@ -1,0 +1,146 @@
+"""The attack on one batch of a deterministic model: short runs at every target, then long ones at the near misses."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradsight.attacks import losses
+from gradsight.attacks.auto_pgd import climb_auto_pgd
+from gradsight.attacks.finish import climb_jitter
+from gradsight.attacks.search import Search
+from gradsight.attacks.square import climb_square
+from gradsight.robustness.effort import Effort
+from gradsight.robustness.reach import Stage, climb_reach
+from gradsight.robustness.views import View, differenced
+
+Climb = Callable[[Tensor, Tensor, int], Tensor]
+"""Attacks rows at their targets for some steps, and returns the margins reached."""
+
+_CHECKED_BLIND = 12
+_MOST_DIFFERENCED = 4096
+
+
+@dataclass(frozen=True)
+class Arsenal:
+    """`views` are ranked, the best first. A `rough` model has steps, so the gradient does not tell the whole story."""
+
+    views: Sequence[View]
+    transfer: View | None = None
+    stage: Stage | None = None
+    rough: bool = False
+    trusted: bool = True
+
+
+class Siege:
+    """A miss is the distance still to go, as a share of the distance already gone. It does not depend on the scale."""
+
+    def __init__(self, search: Search, clean_scores: Tensor, arsenal: Arsenal, effort: Effort) -> None:
+        self.search, self.arsenal, self.effort = search, arsenal, effort
+        self.targets = losses.rivals(clean_scores, search.y, effort.targets)
+        self.starts = (clean_scores.gather(1, self.targets) - losses.score_of(clean_scores, search.y)[:, None]).double()
+        self.peaks = self.starts.clone()
+
+    def run(self) -> dict[str, int]:
+        effort, arsenal = self.effort, self.arsenal
+        climbs = [partial(self._climb, view) for view in arsenal.views[: effort.views]]
+        if arsenal.stage is not None:
+            climbs.insert(0, self._reach)
+        wide = effort.reach * (2.0 if arsenal.rough else 1.0)
+        self._screen(climbs[0])
+        for climb in climbs:
+            self._refine(climb, 0.25 * wide, effort.steps, ranks=3)
+        if arsenal.transfer is not None:
+            self._refine(self._transfer, 0.25 * wide, effort.steps, ranks=1)
+        for restart in range(effort.restarts):
+            self._refine(climbs[restart % len(climbs)], 0.06 * wide, 3 * effort.steps, ranks=2)
+        tally = self._check_blind()
+        if not arsenal.trusted or tally["blind_wins"] > 1:
+            self._search_blind()
+        self._finish(0.1 * wide if arsenal.rough else 0.02 * wide, effort.finish // (1 if arsenal.rough else 10))
+        return tally
+
+    def _misses(self) -> Tensor:
+        gone = self.peaks - self.starts
+        misses = torch.where(gone > 0, -self.peaks / gone, torch.inf)
+        return misses.masked_fill(self.search.settled[:, None], torch.nan)
+
+    def _near(self, within: float, ranks: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Open rows with a miss under `within`, and the column of that target: the nearest targets first."""
+        misses, columns = self._misses().sort(dim=1)
+        for rank in range(min(ranks, misses.shape[1])):
+            rows = ((misses[:, rank] < within) & ~self.search.settled).nonzero()[:, 0]
+            if len(rows):
+                yield rows, columns[rows, rank]
+
+    def _attack(self, climb: Climb, rows: Tensor, columns: Tensor, steps: int) -> None:
+        reached = climb(rows, self.targets[rows, columns], steps)
+        self.peaks[rows, columns] = torch.fmax(self.peaks[rows, columns], reached)
+
+    def _screen(self, climb: Climb) -> None:
+        steps = self.effort.screening_steps * (2 if self.arsenal.rough else 1)
+        for column in range(self.targets.shape[1]):
+            if len(rows := self.search.open_rows()):
+                self._attack(climb, rows, torch.full_like(rows, column), steps)
+
+    def _refine(self, climb: Climb, within: float, steps: int, ranks: int) -> None:
+        for rows, columns in self._near(within, ranks):
+            self._attack(climb, rows, columns, steps)
+
+    def _climb(self, view: Callable[[Tensor], Tensor], rows: Tensor, target: Tensor, steps: int) -> Tensor:
+        search, usual = self.search, self.search.model
+        is_short = steps <= 2 * self.effort.screening_steps
+        start = search.x[rows] if is_short else search.threat.sample(search.x[rows], search.generator)
+        search.model = view
+        reached = climb_auto_pgd(search, rows, start, steps, target, first_step=1.0 if is_short else 2.0)
+        search.model = usual
+        return reached
+
+    def _reach(self, rows: Tensor, target: Tensor, steps: int) -> Tensor:
+        assert self.arsenal.stage is not None
+        return climb_reach(self.search, self.arsenal.views[0], self.arsenal.stage, rows, target, steps)
+
+    def _transfer(self, rows: Tensor, target: Tensor, steps: int) -> Tensor:
+        """Attack the model without its masking stages, then carry on against the real one with small steps."""
+        search = self.search
+        assert self.arsenal.transfer is not None
+        twin = Search(self.arsenal.transfer, search.x[rows], search.y[rows], search.threat, stop_early=False)
+        climb_auto_pgd(twin, twin.open_rows(), twin.x, steps, target)
+        search.passes += twin.passes
+        return climb_auto_pgd(search, rows, twin.best, steps, target, first_step=0.25)
+
+    def _check_blind(self) -> dict[str, int]:
+        """Square, from scratch, on the examples that the gradient came nearest to breaking."""
+        search = self.search
+        rows = search.open_rows()
+        rows = rows[~search.fooled[rows]]
+        rows = rows[search.margin[rows].argsort(descending=True, stable=True)[:_CHECKED_BLIND]]
+        climb_square(search, rows, self.effort.queries)
+        return {"blind_tries": len(rows), "blind_wins": int(search.fooled[rows].sum())}
+
+    def _search_blind(self) -> None:
+        """With no gradient to trust, measure one where inputs are small, and search at random."""
+        search, effort = self.search, self.effort
+        climb_square(search, search.open_rows(), effort.finish)
+        features = search.x[0].numel()
+        if effort.restarts and features <= _MOST_DIFFERENCED:
+            measured = differenced(self.arsenal.views[0], search.threat, search.x)
+            for aimed in (False, True):
+                if len(rows := search.open_rows()):
+                    target = losses.rivals(search.visit(rows, search.best[rows]).scores, search.y[rows], 1)[:, 0]
+                    before, usual, search.model = search.passes, search.model, measured
+                    start = search.best[rows] if aimed else search.x[rows]
+                    climb_auto_pgd(search, rows, start, effort.screening_steps, target if aimed else None, 1.0)
+                    search.passes, search.model = search.passes + (search.passes - before) // 2 * features, usual
+
+    def _finish(self, within: float, queries: int) -> None:
+        """Random search from the best inputs. Each round keeps only what has come nearer still."""
+        search = self.search
+        for share in (1.0, 0.6, 0.35):
+            gone = search.margin - self.starts[:, 0]
+            rows = ((-search.margin < share * within * gone) & ~search.settled).nonzero()[:, 0]
+            if len(rows):
+                gradient = search.visit(rows, search.best[rows], differentiate=True).gradient
+                climb_jitter(search, rows, queries // 3, gradient)

@@ -1,0 +1,102 @@
+"""Short attacks on a sample: to rank repairs, and to check a gradient against the model's real behaviour."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradsight.attacks import losses
+from gradsight.attacks.auto_pgd import climb_auto_pgd
+from gradsight.attacks.eot import EOT
+from gradsight.attacks.finish import climb_noisy
+from gradsight.attacks.search import NoGradientError, Search
+from gradsight.attacks.square import climb_square
+from gradsight.attacks.threat import Threat
+from gradsight.robustness.effort import Effort
+from gradsight.robustness.outcome import Check
+from gradsight.robustness.views import View
+
+_DRAWS = 8
+_BLIND_MAY_WIN = 0.2
+_TOLERANCE = 0.1  # on a sample this small, one or two examples are noise
+
+
+class Trial:
+    """The examples are labelled with the model's own predictions, so that each has something to break."""
+
+    def __init__(self, judge: View, x: Tensor, threat: Threat, effort: Effort, random: bool) -> None:
+        self.x, self.threat, self.effort, self.random = x, threat, effort, random
+        self.judge, self.passes = EOT(judge, _DRAWS if random else 1), 0
+        scores = self._scores(x)
+        self.y = scores.argmax(dim=1)
+        self.clean = losses.margin(scores, self.y)
+        self._reached: dict[int, tuple[View, Tensor]] = {}
+
+    def margins(self, view: View) -> Tensor:
+        if id(view) not in self._reached:
+            self._reached[id(view)] = view, self._attack(view, self.threat, 2 * self.effort.screening_steps)
+        return self._reached[id(view)][1]
+
+    def strength(self, view: View) -> float:
+        """How much of the way to the boundary a short attack gets, on average."""
+        return float((1 - self.margins(view) / self.clean.clamp_max(-1e-12)).clamp(0, 1.5).mean())
+
+    def predicts(self, view: View) -> Check:
+        """Needs no rule for any operation: a true gradient beats a few blind queries on nearly every example."""
+        guided, blind = self.margins(view), self._search_blind()
+        gained = guided - self.clean
+        beaten = int(((guided <= 0) & (blind - guided > 0.1 * gained.abs())).sum())
+        passed = beaten <= _BLIND_MAY_WIN * len(self.x) and bool((gained > 0).any() or not (blind > self.clean).any())
+        detail = f"A short blind search got further than the gradient on {beaten} of {len(self.x)} examples."
+        return Check("The gradient predicts the model's behaviour", passed, detail)
+
+    def sanity_checks(self, view: View) -> list[Check]:
+        steps, count = 2 * self.effort.screening_steps, len(self.x)
+        standing = int((self.margins(view) <= 0).sum())
+        doubled = int((self._attack(view, replace(self.threat, eps=2 * self.threat.eps), steps) <= 0).sum())
+        unbounded = int((self._attack(view, self._unbounded(), 2 * self.effort.steps, stubborn=True) <= 0).sum())
+        return [
+            Check(
+                "An unbounded attack reaches 0%",
+                unbounded <= (_TOLERANCE * count if self.random else 0),
+                f"{unbounded} of {count} examples withstood it.",
+            ),
+            Check(
+                "A larger eps never helps the model",
+                doubled <= standing + _TOLERANCE * count,
+                f"Of {count} examples, {standing} withstood a short attack, and {doubled} did at twice the radius.",
+            ),
+        ]
+
+    def _unbounded(self) -> Threat:
+        low, high = self.threat.limits(self.x)
+        span = float((high - low).max().nan_to_num(posinf=20 * (float(self.x.abs().max()) + self.threat.eps)))
+        return replace(self.threat, eps=span * (1 if self.threat.norm == "Linf" else self.x[0].numel() ** 0.5))
+
+    def _attack(self, view: View, threat: Threat, steps: int, stubborn: bool = False) -> Tensor:
+        search = Search(view, self.x, self.y, threat, stop_early=stubborn and not self.random)
+        rows = search.open_rows()
+        try:
+            if self.random:
+                search.best = climb_noisy(search, rows, search.x, 2 * steps, losses.log_odds)
+            else:
+                climb_auto_pgd(search, rows, search.x, steps, first_step=0.25 if stubborn else 1.0)
+            for target in losses.rivals(self._scores(self.x), self.y, 4).T if stubborn and not self.random else ():
+                if len(rows := search.open_rows()):
+                    climb_auto_pgd(search, rows, threat.sample(search.x[rows], search.generator), steps, target[rows])
+        except NoGradientError:
+            return self.clean
+        finally:
+            self.passes += search.passes
+        return losses.margin(self._scores(search.best), self.y)
+
+    def _search_blind(self) -> Tensor:
+        search = Search(self.judge.model, self.x, self.y, self.threat)
+        climb_square(search, search.open_rows(), min(self.effort.queries, 40))
+        self.passes += search.passes
+        return losses.margin(self._scores(search.best), self.y)
+
+    @torch.no_grad()
+    def _scores(self, x: Tensor) -> Tensor:
+        self.passes += len(x) * self.judge.draws
+        return self.judge(x.clone())

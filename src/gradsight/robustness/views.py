@@ -1,0 +1,86 @@
+"""The model as an attack sees it: its own forward pass, with one choice of repairs and one reading of its scores."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gradsight.attacks.finish import Differenced
+from gradsight.attacks.threat import Threat
+from gradsight.diagnosis.repair import run_repaired
+from gradsight.diagnosis.stand_ins import Rearranged
+from gradsight.diagnosis.tape.graph import Key, Node, Tape, Value
+from gradsight.diagnosis.tape.sweep import Repairs
+from gradsight.intercept import Call
+from gradsight.robustness.scores import Reading
+
+Classifier = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class View:
+    """With `relaxed`, the repaired stages are left out of the forward pass too, which gives a model to transfer from."""
+
+    name: str
+    classifier: Classifier
+    reading: Reading
+    repairs: Repairs = Repairs()  # noqa: RUF009 (it is immutable)
+    tracks_inputs: bool = True
+    relaxed: bool = False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        follows_repairs = self.repairs != Repairs() and x.requires_grad
+        if self.reading.inner is None and not follows_repairs and not self.relaxed:
+            return self.reading(self.classifier(x))
+        output, inner = self.run(x, [self.reading.inner] if self.reading.inner else [])
+        return self.reading(output, *inner)
+
+    def run(self, x: Tensor, keys: list[Key]) -> tuple[Tensor, list[Tensor]]:
+        """The output, and those of the batches under `keys` that this run made."""
+
+        def pick(tape: Tape) -> list[Value]:
+            batches = tape.batches() if keys else {}
+            return [batches[key] for key in keys if key in batches]
+
+        on_node = _Relaxation(self.repairs, x) if self.relaxed else None
+        call = Call(self.classifier, (x,), {})
+        return run_repaired(call, self.repairs, self.tracks_inputs, further=pick, on_node=on_node)  # type: ignore[no-any-return]
+
+    def but(self, name: str, **changes: object) -> "View":
+        return replace(self, name=name, repairs=replace(self.repairs, **changes))  # type: ignore[arg-type]
+
+
+class _Relaxation:
+    """Overwrites, as the model runs, each rounded value with the unrounded one and each bridged batch with its source."""
+
+    def __init__(self, repairs: Repairs, x: Tensor) -> None:
+        self.opened, self.count = repairs.opened, len(x)
+        self.bridges = {bridge.sink[:3]: bridge for bridge in repairs.bridges if isinstance(bridge.pull, Rearranged)}
+        self.latest = {bridge.source[:3]: x.detach() for bridge in repairs.bridges if bridge.source[1] == "input"}
+
+    def __call__(self, node: Node) -> None:
+        for value in (*node.inputs, *node.outputs):
+            if value.data.shape[:1] == (self.count,):
+                self.latest[value.node.site, value.node.name, value.data.shape[1:]] = value.data
+        if not node.outputs:
+            return
+        made = node.outputs[0].data
+        bridge = self.bridges.get((node.site, node.name, made.shape[1:]))
+        if node.facts.staircase and node.place in self.opened:
+            made.copy_(node.inputs[0].data + (made - node.inputs[0].data).mean())
+        elif bridge and len(made) == self.count and bridge.source[:3] in self.latest:
+            assert isinstance(bridge.pull, Rearranged)
+            made.copy_(bridge.pull.forward(self.latest[bridge.source[:3]]).reshape(made.shape))
+
+
+def can_relax(view: View, tape: Tape) -> bool:
+    rounds = any(node.facts.staircase and node.place in view.repairs.opened for node in tape.nodes)
+    return rounds or any(isinstance(bridge.pull, Rearranged) for bridge in view.repairs.bridges)
+
+
+def differenced(view: View, threat: Threat, like: Tensor) -> Classifier:
+    """`view`, with a gradient that is measured and not derived."""
+    low, high = threat.limits(like)
+    middle, step = ((low + high) / 2).nan_to_num(0.0), float(torch.minimum((high - low).min() / 2, low.new_tensor(threat.eps)))
+    return lambda x: Differenced.apply(x, view, step, middle)  # type: ignore[no-any-return]
