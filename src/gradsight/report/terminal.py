@@ -1,6 +1,5 @@
 """Printing to a terminal, where users' text must stay text."""
 
-import unicodedata
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,19 +10,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rich.text import Text
 
 from gradsight.errors import GradsightWarning
+from gradsight.escaping import printable
 
 Advance = Callable[[str, int, int], None]
 """Takes what is being done, how much of it is done, and how much there is in all (0 if that is not known)."""
 
 _SECONDS_BETWEEN_LOG_LINES = 10
-
-
-def printable(text: object) -> str:
-    """`text` on one line, with control characters, direction overrides and lone surrogates spelled out."""
-    return "".join(
-        ascii(character)[1:-1] if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp") else character
-        for character in str(text)
-    )
 
 
 def literal(text: object, style: str = "") -> Text:
