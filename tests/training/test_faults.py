@@ -128,5 +128,5 @@ def test_after_sigkill_no_worker_is_left_and_the_run_resumes(tmp_path):
         trainer.stdout.close()
     wait_for(lambda: not any(is_running(file.stem) for file in tmp_path.glob("*.pid")), seconds=60)
     epochs = checkpoint.load(run).header.epoch + 2
-    train(mlp(), blobs(), out=run, resume=True, epochs=epochs)
+    train(mlp(), blobs(), loss=nn.CrossEntropyLoss(), out=run, resume=True, epochs=epochs)
     assert list(pd.read_csv(run / "metrics.csv").updates) == [4 * (epoch + 1) for epoch in range(epochs)]

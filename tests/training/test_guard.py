@@ -57,6 +57,14 @@ def test_a_worker_paused_while_writing_holds_the_window_too():
     assert referee.issue().number == 3
 
 
+def test_an_update_that_overtakes_another_is_damped_like_a_stale_one_until_the_rate_decays():
+    referee, _ = coordinator(milestones=[1])
+    assert judge(referee, referee.issue()).damping == 1
+    for expected in (0.5, 1):
+        slow, fast = referee.issue(), referee.issue()
+        assert [judge(referee, fast).damping, judge(referee, slow).damping] == [expected, expected]
+
+
 def test_a_huge_update_is_cut_and_logged():
     referee, events = coordinator()
     assert all(judge(referee, referee.issue()).scale == 1 for _ in range(30))

@@ -86,8 +86,10 @@ class Coordinator:
             return None
         self.computing.add(number)
         rate = self.rate_at(self.next_ticket - 1)
-        in_flight = len(self.computing.difference(self._returned)) - 1
-        return Ticket(number, self.updates, rate, self._compensation.lead(rate, in_flight))
+        return Ticket(number, self.updates, rate, self._compensation.lead(rate, self._in_flight() - 1))
+
+    def _in_flight(self) -> int:
+        return len(self.computing.difference(self._returned))
 
     def _next_number(self) -> int | None:
         while self._returned:
@@ -134,7 +136,9 @@ class Coordinator:
         self.updates += 1
         self.tally.losses.append(report.loss)
         self.tally.staleness.append(staleness)
-        return Verdict(rate, scale, self._compensation.damping(rate, staleness, report.norm * scale), self.updates)
+        # A fresh update that overtook others makes them stale, and unsettles the run as much.
+        damping = self._compensation.damping(rate, max(staleness, self._in_flight()), report.norm * scale)
+        return Verdict(rate, scale, damping, self.updates)
 
     def landed(self, number: int) -> None:
         self.landing.discard(number)

@@ -7,8 +7,8 @@ what kill a ReLU network. Adam and RMSprop divide by the gradient's size already
 
 from gradsight.training.settings import Settings
 
-LOOK_AHEAD = 1.5  # per update in flight; the stable range above is widest near here
-LOUD = 1.2
+LOOK_AHEAD = 2  # steps for each update in flight: a little too far is stabler than exact
+LOUD = 1.2  # times the usual norm
 _MEMORY = 0.95
 
 
@@ -30,4 +30,4 @@ class Compensation:
             return 1.0
         # The user's first rate is taken to be near the limit, so each decay leaves room for that much more delay.
         room = self._settings.lr / rate
-        return min(1.0, room / (1 + staleness) * min(1.0, LOUD * self.usual_norm / norm))
+        return min(1.0, room / (1 + staleness) * min(1.0, LOUD * self.usual_norm / norm) ** 2)
