@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 BELOW_THRESHOLD = 1
 INTERRUPTED = 130
+_DEMO_EXAMPLES = 300
 
 _THREAT, _MODEL, _DATA, _SEARCH, _OUTPUT = "Threat model", "Model", "Data", "Search", "Output"
 
@@ -80,6 +81,7 @@ def command(
         from gradsight.demo import EPS, MODEL, TEST_FILE
 
         model, data, eps = MODEL, TEST_FILE, eps or [str(EPS)]
+        limit = _DEMO_EXAMPLES if limit is None else limit
     assert model and data and eps
     request = parse_request(
         eps=[radius for listed in eps for radius in listed.replace(",", " ").split()],
