@@ -152,7 +152,8 @@ def _conclude(result: "TrainResult") -> None:
     from gradsight.report.terminal import console, literal
 
     last, history = result.history[-1], result.history
-    lines = [f"Trained {last.epoch} epochs: {last.updates:,} updates in {last.seconds:.1f} s."]
+    epochs = "1 epoch" if last.epoch == 1 else f"{last.epoch} epochs"
+    lines = [f"Trained {epochs}: {last.updates:,} updates in {last.seconds:.1f} s."]
     if last.accuracy is not None:
         lines.append(f"Validation accuracy {last.accuracy:.1%}, loss {last.val_loss:.3f}.")
     stalest = max(epoch.staleness_max or 0 for epoch in history)
