@@ -58,7 +58,9 @@ def span(subject: Subject, site: Site, source: Key, sink: Key) -> Span:
     fits = []
     if identity := stand_ins.fit_rearranged(torch.cat(sources), torch.cat(sinks)):
         # Neighbouring pixels are alike, so only the response to a move shows whether the layout is right.
-        follows = stand_ins.explained(_differences([identity.stand_in.forward(s) for s in sources]), responses.flatten(1))
+        follows = stand_ins.explained(
+            _differences([identity.stand_in.forward(s) for s in sources]), responses.flatten(1)
+        )
         fits.append(identity._replace(quality=follows + _CLEARLY_BETTER if identity.quality > _WORTHLESS else 0.0))
     if filtered := stand_ins.fit_filtered(moves, responses):
         fits.append(filtered)
@@ -87,7 +89,9 @@ def _ends(inquiry: Inquiry, group: list[Node], keys: dict[Value, Key]) -> tuple[
     before = set.intersection(*(ancestors(open_inputs(node)) for node in outer))
     sources = [value for value in keys if value in before][::-1][:_CANDIDATES]
     after = set.intersection(*(tape.descendants(node.outputs) for node in outer)) & inquiry.feeding
-    pure = set(outputs_of(node for node in group if not any(v.is_float and v.taint for v in node.inputs) or node.barrier))
+    pure = set(
+        outputs_of(node for node in group if not any(v.is_float and v.taint for v in node.inputs) or node.barrier)
+    )
     for node in tape.nodes[group[0].index :]:
         tainted = [value in pure for value in open_inputs(node) if value.taint & INPUT]
         pure.update(node.outputs if tainted and all(tainted) else ())

@@ -52,7 +52,9 @@ def diagnose(fn: Callable[..., Any], *inputs: Any) -> Diagnosis:
 def study(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[Subject, dict[nn.Parameter, str]]:
     """The function as a subject, and the names of its trainable parameters."""
     if not callable(fn):
-        raise GradsightError(f"Expected a function or a module first, and then its inputs, but got {type(fn).__name__}.")
+        raise GradsightError(
+            f"Expected a function or a module first, and then its inputs, but got {type(fn).__name__}."
+        )
     module = getattr(fn, "__self__", fn)  # a method of a module counts as the module
     named = module.named_parameters() if isinstance(module, nn.Module) else ()
     names = {parameter: name for name, parameter in named if parameter.requires_grad}

@@ -47,7 +47,9 @@ _EXPLANATIONS = {
         f"code use gradsight.source.as_torch(function), or {_WRAP}.",
     ),
     "unseen": _Explanation(
-        "cut", "Numbers that depend on the input arrive here from outside PyTorch.", f"Compute them in PyTorch, or {_WRAP}."
+        "cut",
+        "Numbers that depend on the input arrive here from outside PyTorch.",
+        f"Compute them in PyTorch, or {_WRAP}.",
     ),
     "refusal": _Explanation(
         "cut", "This line fails on a tensor that requires grad: {error}.", f"Write it without out=, or {_WRAP}."
@@ -239,7 +241,9 @@ def _rank(fault: Fault) -> tuple[int, bool, int]:
 
 def _explain(faults: list[Fault]) -> Finding:
     # Where a detach only opens the way out of PyTorch, dropping it would not help.
-    fault = next((each for each in faults if each.cause == "exit"), faults[0]) if faults[0].cause == "detach" else faults[0]
+    fault = (
+        next((each for each in faults if each.cause == "exit"), faults[0]) if faults[0].cause == "detach" else faults[0]
+    )
     kind, message, remedy = _EXPLANATIONS[fault.cause]
     site, op = fault.site, _SPELLINGS.get(fault.op, fault.op)
     words = {

@@ -84,5 +84,7 @@ class Subject:
             leaves = [point.detach().clone().requires_grad_(self.refusal is None) for point in points]
             given = {id(old): leaf.clone() for old, leaf in zip(self._originals, leaves, strict=True)}
             args = map_tensors(lambda tensor: given.get(id(tensor), tensor), self._inputs)
-            recording = record(lambda: self.function(*args), list(given.values()), parameters=self._parameters, **options)
+            recording = record(
+                lambda: self.function(*args), list(given.values()), parameters=self._parameters, **options
+            )
         return recording, leaves

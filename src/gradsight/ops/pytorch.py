@@ -66,7 +66,7 @@ def _shares_memory(a: Any, b: Any) -> bool:
     return both and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 
-_OPERATIONS: dict[str, Callable[..., Any]] = {
+OPERATIONS: dict[str, Callable[..., Any]] = {
     **OPERATORS,
     **{name: getattr(torch, name) for name in _SAME_NAME.split()},
     **{name: getattr(functional, name) for name in ("softplus", "silu", "gelu", "elu", "leaky_relu")},
@@ -116,5 +116,5 @@ register_array_type(
     add=OPERATORS["add"],
     shares_memory=_shares_memory,
     non_differentiable=[*(getattr(torch, name) for name in _CONSTANT.split()), "detach", "dim", "numel", "new_zeros"],
-    operations=_OPERATIONS,
+    operations=OPERATIONS,
 )

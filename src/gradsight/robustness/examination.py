@@ -95,10 +95,16 @@ class Examination:
         """What someone who trusts autograd would find."""
         if not self._plan.plain_runs:
             return None
-        plain, threat, found = Search(self._plan.plain, search.x, search.y, search.threat, seed, not self.random), search.threat, search.x.clone()
+        plain, threat, found = (
+            Search(self._plan.plain, search.x, search.y, search.threat, seed, not self.random),
+            search.threat,
+            search.x.clone(),
+        )
         if len(rows):
             try:
-                climb_pgd(plain, rows, threat.sample(plain.x[rows], plain.generator), self._effort.naive_steps, threat.eps / 4)
+                climb_pgd(
+                    plain, rows, threat.sample(plain.x[rows], plain.generator), self._effort.naive_steps, threat.eps / 4
+                )
             except NoGradientError:
                 return None
             found[rows] = plain.best[rows]

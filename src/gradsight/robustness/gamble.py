@@ -54,7 +54,14 @@ class Gamble:
         return ((self.standing < _SAFELY_WRONG) & (self.standing >= least)).nonzero()[:, 0]
 
     def _climb(
-        self, view: View, rows: Tensor, draws: int, steps: int, loss: losses.Loss, target: Tensor | None = None, warm: bool = False
+        self,
+        view: View,
+        rows: Tensor,
+        draws: int,
+        steps: int,
+        loss: losses.Loss,
+        target: Tensor | None = None,
+        warm: bool = False,
     ) -> None:
         if len(rows):
             self.search.model = EOT(view, draws)

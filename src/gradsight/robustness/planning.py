@@ -84,7 +84,9 @@ def plan_attack(classifier: Classifier, x: Tensor, threat: Threat, effort: Effor
             views = _ranked(trial, [*views, *fallbacks])
             faults += [suspect] if unfaithful or not faults else []
 
-    has_steps = bool(hidden_places(inquiry)) or any(fault.cause not in ("scale", "softmax", "no_grad", "detach") for fault in faults)
+    has_steps = bool(hidden_places(inquiry)) or any(
+        fault.cause not in ("scale", "softmax", "no_grad", "detach") for fault in faults
+    )
     is_rough = has_steps or not trusted
     searchable = is_rough and threat.norm == "Linf" and not located.random
     arsenal = Arsenal(
@@ -134,7 +136,9 @@ def _variants(base: View, inquiry: Inquiry, spans: list[bridges.Span], widths: d
     if hidden := hidden_places(inquiry):
         name = "gradients of what the model's own estimators stand in for"
         variants.append(base.but(name, opened=repairs.opened | hidden, mended=True, widths=widths))
-    secants = [n for n in inquiry.tape.nodes if n.barrier is Barrier.STEP and n.place in repairs.opened and n.facts.elementwise]
+    secants = [
+        n for n in inquiry.tape.nodes if n.barrier is Barrier.STEP and n.place in repairs.opened and n.facts.elementwise
+    ]
     if repairs.softened or any(not follows_its_input(node) and not divides(node) for node in secants):
         variants += [base.but(f"{base.name}, {word}", temperature=value) for word, value in _TEMPERATURES.items()]
     if repairs.mended and any(value in inquiry.reached for value in inquiry.tape.inputs):
@@ -160,7 +164,9 @@ def _ranked(trial: Trial, views: list[View]) -> list[View]:
         return views
     ranked = sorted(views, key=lambda view: -trial.strength(view))
     kept = [view for view in ranked if trial.strength(view) >= _WORTH_KEEPING * trial.strength(ranked[0])]
-    distinct = [v for i, v in enumerate(kept) if not any(torch.equal(trial.margins(v), trial.margins(w)) for w in kept[:i])]
+    distinct = [
+        v for i, v in enumerate(kept) if not any(torch.equal(trial.margins(v), trial.margins(w)) for w in kept[:i])
+    ]
     return [view for view in distinct if view.reading == ranked[0].reading]  # one search compares one kind of score
 
 
@@ -194,7 +200,9 @@ def _describe(repairs: Repairs) -> str:
         *(["softened slopes"] if repairs.softened else []),
         *dict.fromkeys(f"a bridge by {bridge.name}" for bridge in repairs.bridges),
     ]
-    return ", ".join(parts) or ("the gradient in float32, without hooks or NaN" if repairs.mended else "autograd's gradient")
+    return ", ".join(parts) or (
+        "the gradient in float32, without hooks or NaN" if repairs.mended else "autograd's gradient"
+    )
 
 
 def _described(arsenal: Arsenal, effort: Effort, random: bool) -> tuple[str, ...]:

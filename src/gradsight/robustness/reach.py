@@ -52,7 +52,9 @@ def _layouts(x: Tensor, width: int) -> list[Tensor]:
 def climb_reach(search: Search, view: View, stage: Stage, rows: Tensor, target: Tensor, steps: int) -> Tensor:
     """Move ever fewer values to their best reachable output. Returns the highest targeted margin of each row."""
     batch = max(1, _LARGEST_TABLE // (_LEVELS * len(stage.owners)))
-    return torch.cat([_climb(search, view, stage, *part, steps) for part in zip(rows.split(batch), target.split(batch), strict=True)])
+    return torch.cat(
+        [_climb(search, view, stage, *part, steps) for part in zip(rows.split(batch), target.split(batch), strict=True)]
+    )
 
 
 def _climb(search: Search, view: View, stage: Stage, rows: Tensor, target: Tensor, steps: int) -> Tensor:

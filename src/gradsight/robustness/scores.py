@@ -61,9 +61,13 @@ def choose_reading(inquiry: Inquiry, faults: list[Fault]) -> tuple[Reading, Read
     if tied and not any(value in tail for fault in faults for node in fault.nodes for value in node.outputs):
         flattening = next(value.node for value in chain.values() if (_gaps(_as_scores(value.data)) == 0).any())
         faults.append(Fault.at("steep", [flattening]))
-    damaged = any(value in tail for f in faults if f.cause != "scale" for n in f.nodes for value in (*n.outputs, *n.inputs))
+    damaged = any(
+        value in tail for f in faults if f.cause != "scale" for n in f.nodes for value in (*n.outputs, *n.inputs)
+    )
     damaged = damaged or any(node.inputs[0] is deepest for f in faults if f.cause == "exit" for node in f.nodes)
-    underflows = plain.logarithm and bool((output.topk(2, dim=1).values[:, 1] < 1e-6 * (output.shape[1] == 2) + 1e-30).any())
+    underflows = plain.logarithm and bool(
+        (output.topk(2, dim=1).values[:, 1] < 1e-6 * (output.shape[1] == 2) + 1e-30).any()
+    )
     inner = _rescaled(key, deepest.data)
     return inner if damaged or underflows else _rescaled(None, output), inner if tail else None
 
@@ -71,7 +75,9 @@ def choose_reading(inquiry: Inquiry, faults: list[Fault]) -> tuple[Reading, Read
 def _rescaled(key: Key | None, data: Tensor) -> Reading:
     reading = Reading(key, _are_probabilities(data))
     gap = float(_gaps(Reading(None, reading.logarithm)(_as_scores(data))).median())
-    return reading if gap == 0 or 0.05 < gap < _SATURATING_GAP else Reading(key, reading.logarithm, _COMFORTABLE_GAP / gap)
+    return (
+        reading if gap == 0 or 0.05 < gap < _SATURATING_GAP else Reading(key, reading.logarithm, _COMFORTABLE_GAP / gap)
+    )
 
 
 def _order_preserving_chain(inquiry: Inquiry) -> dict[Key, Value]:

@@ -82,5 +82,8 @@ def can_relax(view: View, tape: Tape) -> bool:
 def differenced(view: View, threat: Threat, like: Tensor) -> Classifier:
     """`view`, with a gradient that is measured and not derived."""
     low, high = threat.limits(like)
-    middle, step = ((low + high) / 2).nan_to_num(0.0), float(torch.minimum((high - low).min() / 2, low.new_tensor(threat.eps)))
+    middle, step = (
+        ((low + high) / 2).nan_to_num(0.0),
+        float(torch.minimum((high - low).min() / 2, low.new_tensor(threat.eps))),
+    )
     return lambda x: Differenced.apply(x, view, step, middle)  # type: ignore[no-any-return]

@@ -34,7 +34,11 @@ def _call_problem(call: ir.Call, facts: Facts, namespace: Namespace) -> str | No
     changes = bool(effects.mutated) and any(facts.carries(facts.of(arg)) for arg in (*effects.mutated, *call.args))
     passes = facts.tracked(call.target) and any(map(facts.varies, call.args))
     lists = [x for arg in effects.mutated for x in facts.reachable(facts.of(arg)) if x.kind in ("list", "dict")]
-    held = {x.site for each in facts.useful if facts.varies(each) for x in facts.reachable(facts.of(each))} if lists else set()
+    held = (
+        {x.site for each in facts.useful if facts.varies(each) for x in facts.reachable(facts.of(each))}
+        if lists
+        else set()
+    )
     stale = any(value.site in held for value in lists)
     if effects.constant or not (changes or passes or stale):
         return None
@@ -66,7 +70,11 @@ def _operation_problem(statement: ir.Apply, facts: Facts) -> str | None:
 def _stale_view(statement: ir.Apply, later: list[ir.Statement], facts: Facts) -> str | None:
     """A broadcast is treated as a copy, which holds unless its source changes while it is in use."""
     source, view = statement.args[0], statement.target
-    if statement.op is not ops.broadcast_to or not facts.changes(source) or statement.line.file.startswith("<gradsight"):
+    if (
+        statement.op is not ops.broadcast_to
+        or not facts.changes(source)
+        or statement.line.file.startswith("<gradsight")
+    ):
         return None
     sites = {value.site for value in facts.of(source)}
     own = {value.site for value in facts.reachable(facts.of(view))} if view else set()
@@ -102,5 +110,7 @@ def _store_problem(statement: ir.Store | ir.Build, facts: Facts) -> str | None:
             return "a value with a derivative is stored in an object. Use an array, a list or a dict."
         dtypes = facts.dtypes(facts.of(statement.args[0]))
         if dtypes and dtypes <= {"i", "b"}:
-            return "a value with a derivative is written into an array of integers, which loses it. Make the array float."
+            return (
+                "a value with a derivative is written into an array of integers, which loses it. Make the array float."
+            )
     return None

@@ -61,7 +61,9 @@ class Derivative:
         self._title = getattr(function, "__name__", type(function).__name__).strip("<>")
         variadic = any(p.kind is _P.VAR_POSITIONAL for p in parameters)
         if not variadic and max(request.wrt) >= len(self._positional):
-            raise GradsightError(f"wrt={request.wrt}, but {self._title} has {len(self._positional)} positional parameters.")
+            raise GradsightError(
+                f"wrt={request.wrt}, but {self._title} has {len(self._positional)} positional parameters."
+            )
         self._wrt_names = [self._positional[i].name if i < len(self._positional) else f"x{i}" for i in request.wrt]
         stem = f"d{self._title}_d{'_d'.join(self._wrt_names)}"
         self.__name__ = stem if request.kind == "grad" else f"{self._title}_{request.kind}"
@@ -125,7 +127,9 @@ class Derivative:
             parameters.append(Parameter(name, signature, keyword, ir.literal(default).text if simple else None))
         for position in self.request.wrt:
             if signatures[position][0] in ("static", "other", "none"):
-                raise GradsightError(f"Cannot differentiate with respect to {layout[position][0]}: it holds no numbers.")
+                raise GradsightError(
+                    f"Cannot differentiate with respect to {layout[position][0]}: it holds no numbers."
+                )
         title = f"{_TITLES[kind]} of {self._title} with respect to {', '.join(self._wrt_names)}"
         derived = derive(self.function, self.__name__, title, parameters, replace(self.request, kind=kind, jit=jit))
         if len(self._versions) >= _MOST_VERSIONS:
@@ -146,14 +150,19 @@ class Derivative:
         own, seeds = self._split(tuple(args), named)
         values, layout = self._bind(own, named)
         atoms = [x if isinstance(x, Var | Const) else lowering.given(x) for x in values]
-        signatures = [("static", Identity(x.value)) if isinstance(x, Const) and not x.literal else facts.signature(x) for x in atoms]
+        signatures = [
+            ("static", Identity(x.value)) if isinstance(x, Const) and not x.literal else facts.signature(x)
+            for x in atoms
+        ]
         derived = self._version(layout, tuple(signatures), bool(seeds), False)
         lowering.namespace.guards += derived.guards
         return lowering.inline(derived.function, [*atoms, *seeds], {})
 
     def source_for(self, ranks: dict[str, int]) -> str:
         """The code for arguments of the given ranks, where 0 is a number, without calling the function."""
-        parameters = [p for p in self._signature.parameters.values() if p.kind not in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)]
+        parameters = [
+            p for p in self._signature.parameters.values() if p.kind not in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)
+        ]
         extra = [_P(f"x{i}", _P.POSITIONAL_ONLY) for i in range(len(self._positional), max(self.request.wrt) + 1)]
         parameters[len(self._positional) : len(self._positional)] = extra
         if unknown := ranks.keys() - {p.name for p in parameters}:
@@ -163,11 +172,17 @@ class Derivative:
             rank = ranks.get(parameter.name, 0 if parameter.annotation in (float, "float") else None)
             wanted = position in self.request.wrt
             if rank is not None:
-                signatures.append(("array", "f" if wanted else "?", rank) if rank else ("number", "f" if wanted else "?"))
+                signatures.append(
+                    ("array", "f" if wanted else "?", rank) if rank else ("number", "f" if wanted else "?")
+                )
             elif wanted:
                 signatures.append(UNKNOWN if _may_be_container(self.function, parameter.name) else NUMERIC)
             else:
-                signatures.append(signature_of(parameter.default) if callable(parameter.default) and parameter.default is not _P.empty else UNKNOWN)
+                signatures.append(
+                    signature_of(parameter.default)
+                    if callable(parameter.default) and parameter.default is not _P.empty
+                    else UNKNOWN
+                )
         layout = tuple((p.name, p.kind is _P.KEYWORD_ONLY) for p in parameters)
         return self._version(layout, tuple(signatures), self.request.kind != "grad", self.request.jit).source
 

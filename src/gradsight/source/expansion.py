@@ -11,7 +11,7 @@ from gradsight.source import ir, library, runtime
 from gradsight.source.analysis import Facts
 from gradsight.source.analysis.facts import ANY, CONTAINERS, NUMERIC, SEQUENCES
 from gradsight.source.analysis.flow import differentiable_positions
-from gradsight.source.ir import NONE, Atom, Block, Const, Index, Unsupported, Var, literal
+from gradsight.source.ir import NONE, Atom, Block, Const, Index, Unsupported, literal
 from gradsight.source.lowering import Lowering
 from gradsight.source.lowering.builder import SYMBOLS
 
@@ -91,7 +91,9 @@ class Expander:
         if call.function is runtime.sequence and self.facts.kinds(args[0]) <= {*SEQUENCES, "array"}:
             return lambda: args[0]
         if call.function is float and self.facts.varies(args[0]):
-            spelled = ir.Apply(call.line, self.lowering.temporary(), [args[0], literal(0.0)], "float({0})", ops.cast_like)
+            spelled = ir.Apply(
+                call.line, self.lowering.temporary(), [args[0], literal(0.0)], "float({0})", ops.cast_like
+            )
             return lambda: self.lowering.add(spelled)
         if call.function in library.CONVERSIONS:
             template, kind = library.CONVERSIONS[call.function]
@@ -117,7 +119,12 @@ class Expander:
 
     def _derivative(self, call: ir.Statement) -> Expansion | None:
         """A call of generated code, which is inlined like any other function."""
-        if not isinstance(call, ir.Call) or not hasattr(call.function, "inlined") or not self._matters(call) or call.starred:
+        if (
+            not isinstance(call, ir.Call)
+            or not hasattr(call.function, "inlined")
+            or not self._matters(call)
+            or call.starred
+        ):
             return None
         return lambda: call.function.inlined(self.lowering, self.facts, call.positional, call.named)
 
@@ -129,8 +136,14 @@ class Expander:
         receiver, *args = call.positional
         kinds = facts.kinds(receiver) - {"other"}
         if call.attribute and kinds == {"tuple"}:
-            places = {x.constant.index(name) if x.constant is not ANY and name in x.constant else None for x in facts.of(receiver) if x.kind == "tuple"}
-            return (lambda: lowering.item(receiver, literal(*places))) if len(places) == 1 and None not in places else None
+            places = {
+                x.constant.index(name) if x.constant is not ANY and name in x.constant else None
+                for x in facts.of(receiver)
+                if x.kind == "tuple"
+            }
+            return (
+                (lambda: lowering.item(receiver, literal(*places))) if len(places) == 1 and None not in places else None
+            )
         if not kinds or library.effects_of(call, self.namespace).constant:
             return None
         if "unknown" in kinds and not self._matters(call):
@@ -176,7 +189,9 @@ class Expander:
 
     def _update(self, statement: ir.Statement) -> Expansion | None:
         if isinstance(statement, ir.Update):
-            return (lambda: self._update_place(statement)) if statement.index else (lambda: self._update_name(statement))
+            return (
+                (lambda: self._update_place(statement)) if statement.index else (lambda: self._update_name(statement))
+            )
         return None
 
     def _store(self, base: Atom, index: Index, value: Atom, mode: str) -> None:
@@ -194,7 +209,9 @@ class Expander:
         if self.facts.kinds(base) <= {"array", "other"}:
             return self._update_array(base, index, update.op, value)
         old = lowering.add(ir.Item(update.line, lowering.temporary(), [base], index))
-        self._store(base, index, lowering.add(ir.Update(update.line, lowering.temporary(), [old, value], update.op)), "")
+        self._store(
+            base, index, lowering.add(ir.Update(update.line, lowering.temporary(), [old, value], update.op)), ""
+        )
 
     def _update_name(self, update: ir.Update) -> Atom:
         (old, value), lowering, facts = update.args, self.lowering, self.facts

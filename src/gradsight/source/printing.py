@@ -22,7 +22,9 @@ def _import(name: str, value: Any) -> str | None:
     if isinstance(value, ModuleType):
         return f"import {name}" if value.__name__ == name else f"import {value.__name__} as {name}"
     own = getattr(value, "__name__", None)
-    if not isinstance(own, str) or not (is_library(value) or package_of(value) == "gradsight" or isinstance(value, type)):
+    if not isinstance(own, str) or not (
+        is_library(value) or package_of(value) == "gradsight" or isinstance(value, type)
+    ):
         return None
     for module in (package_of(value), getattr(value, "__module__", ""), "numpy.random", "scipy.special", "operator"):
         if getattr(sys.modules.get(module), own, None) is value and module != "__main__":
@@ -34,14 +36,22 @@ def _spelled(value: Any) -> str | None:
     """An expression that makes `value`, if it is data."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         text = f"np.array({_spelled(value.tolist())}, {str(value.dtype)!r})"
-        return f"{text}[()]" if isinstance(value, np.generic) else f"{text}.reshape({value.shape})" if not value.size else text
+        return (
+            f"{text}[()]"
+            if isinstance(value, np.generic)
+            else f"{text}.reshape({value.shape})"
+            if not value.size
+            else text
+        )
     if type(value) in (list, tuple, dict):
         pairs = value.items() if isinstance(value, dict) else enumerate(value)
         parts = [(_spelled(key), _spelled(item)) for key, item in pairs]
         if any(None in part for part in parts):
             return None
         inner = "".join(f"{key}: {item}, " if isinstance(value, dict) else f"{item}, " for key, item in parts)
-        return {list: "[%s]", tuple: "(%s)", dict: "{%s}"}[type(value)] % (inner[:-1] if len(parts) == 1 else inner[:-2])
+        return {list: "[%s]", tuple: "(%s)", dict: "{%s}"}[type(value)] % (
+            inner[:-1] if len(parts) == 1 else inner[:-2]
+        )
     if isinstance(value, float) and not np.isfinite(value):
         return f"float('{value}')"
     if package_of(value) == "torch" and ops.array_type_of(value) is not None:
@@ -78,7 +88,9 @@ def used_values(code: str, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def imports(values: dict[str, Any]) -> str:
-    lines = filter(None, (_import(name, value) for name, value in values.items() if getattr(builtins, name, ...) is not value))
+    lines = filter(
+        None, (_import(name, value) for name, value in values.items() if getattr(builtins, name, ...) is not value)
+    )
     return "\n".join(sorted(lines, key=lambda line: (line.startswith("from"), line))) + "\n\n\n"
 
 

@@ -11,7 +11,19 @@ from typing import Any
 from gradsight.ops import array_type_of
 
 FunctionNode = ast.FunctionDef | ast.Lambda
-_LIBRARIES = {"numpy", "scipy", "torch", "tensorflow", "keras", "pandas", "numba", "matplotlib", "sklearn", "PIL", "tqdm"}
+_LIBRARIES = {
+    "numpy",
+    "scipy",
+    "torch",
+    "tensorflow",
+    "keras",
+    "pandas",
+    "numba",
+    "matplotlib",
+    "sklearn",
+    "PIL",
+    "tqdm",
+}
 _STANDARD = sysconfig.get_path("stdlib")
 
 

@@ -221,7 +221,9 @@ def check_writable(x: Any) -> None:
     if not is_mutable(x):
         refuse(f"Cannot follow a derivative that is written into a {type(x).__name__}. Use an array, a list or a dict.")
     if isinstance(x, np.ndarray) and x.dtype.kind != "f":
-        refuse(f"A value with a derivative is written into an array of {x.dtype}, which loses it. Make the array float.")
+        refuse(
+            f"A value with a derivative is written into an array of {x.dtype}, which loses it. Make the array float."
+        )
 
 
 def check_keywords(given: dict[str, Any], names: tuple[str, ...]) -> None:
@@ -243,7 +245,9 @@ def check_apart(changed: Any, others: Any) -> None:
 def check_ranks(**expected: tuple[Any, int]) -> None:
     for name, (value, rank) in expected.items():
         if getattr(value, "ndim", None if isinstance(value, list | tuple | dict) else 0) != rank:
-            refuse(f"This code was derived for {name} as {f'an array of rank {rank}' if rank else 'a number'}. Derive it again.")
+            refuse(
+                f"This code was derived for {name} as {f'an array of rank {rank}' if rank else 'a number'}. Derive it again."
+            )
 
 
 def _promoted(x: Any) -> Any:
@@ -253,7 +257,9 @@ def _promoted(x: Any) -> Any:
         return float(x)
     if ops.array_type_of(x) is None or any(word in str(getattr(x, "dtype", "")) for word in ("int", "bool", "complex")):
         described = f"{type(x).__name__} of {x.dtype}" if hasattr(x, "dtype") else type(x).__name__
-        refuse(f"Cannot differentiate with respect to a {described}. Pass real floating-point numbers, or change `wrt`.")
+        refuse(
+            f"Cannot differentiate with respect to a {described}. Pass real floating-point numbers, or change `wrt`."
+        )
     return x
 
 
@@ -283,7 +289,9 @@ def seed(result: Any, scalar: bool) -> Any:
     if result is None:
         refuse("The function returns None, so it has no gradient.")
     if scalar and (isinstance(result, list | tuple | dict) or ops.shape(result) != ()):
-        found = f"a {type(result).__name__}" if isinstance(result, list | tuple | dict) else f"shape {ops.shape(result)}"
+        found = (
+            f"a {type(result).__name__}" if isinstance(result, list | tuple | dict) else f"shape {ops.shape(result)}"
+        )
         refuse(f"grad needs a scalar result, but the function returns {found}. Sum it, or use vjp or check_dims=False.")
     return mapped(lambda leaf: _zero(leaf) + 1.0, result)
 
@@ -316,3 +324,7 @@ def order(keys: list[Any], reverse: bool) -> list[int]:
 
 def place_of_extreme(keys: list[Any], largest: bool) -> int:
     return (max if largest else min)(range(len(keys)), key=keys.__getitem__)
+
+
+def size(shape: tuple[int, ...]) -> int:
+    return math.prod(shape)

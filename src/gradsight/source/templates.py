@@ -32,8 +32,12 @@ def _register(function: Callable[..., Any], mode: str) -> Callable[[Template], T
         wanted = set(names) if mode == "reverse" else {result}
         returns = any(isinstance(each, ast.Return) for each in ast.walk(node))
         if returns or not written & wanted or {name for name, _ in uses} - {result, *names}:
-            example = f"d[{names[0]}] = ... d[{result}] ..." if mode == "reverse" else f"d[{result}] = ... d[{names[0]}] ..."
-            raise GradsightError(f"The rule {node.name} must assign `{example}`, use d[...] only on parameters, and not return.")
+            example = (
+                f"d[{names[0]}] = ... d[{result}] ..." if mode == "reverse" else f"d[{result}] = ... d[{names[0]}] ..."
+            )
+            raise GradsightError(
+                f"The rule {node.name} must assign `{example}`, use d[...] only on parameters, and not return."
+            )
         EXACT.template(function, mode)(template)
         return template
 

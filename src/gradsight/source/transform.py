@@ -64,7 +64,9 @@ def _lower(function: Any, name: str, parameters: list[Parameter], lowering: Lowe
         named.update({parameter.name: atom}) if parameter.keyword else args.append(atom)
     code = getattr(function, "__code__", None)
     title = getattr(function, "__name__", repr(function))
-    lowering.line = Line(code.co_filename, code.co_firstlineno, f"def {title}") if code else Line(title, 1, f"{title}(...)")
+    lowering.line = (
+        Line(code.co_filename, code.co_firstlineno, f"def {title}") if code else Line(title, 1, f"{title}(...)")
+    )
     lowering.frame = lowering.new_frame(_lower, [], set(), None)  # type: ignore[arg-type]
     main.result = lowering.enter(namespace.constant(function), args, named)
     main.body = lowering.block
@@ -78,7 +80,9 @@ def derive(function: Any, name: str, title: str, parameters: list[Parameter], re
     signatures = [parameter.signature for parameter in parameters]
     facts = Expander(lowering, main, lambda: analyse(main, namespace, signatures, request.wrt)).run()
     check(main, facts, namespace, request.mode)
-    trailing = itertools.takewhile(lambda pair: pair[1].default, reversed([*zip(main.parameters, parameters, strict=True)]))
+    trailing = itertools.takewhile(
+        lambda pair: pair[1].default, reversed([*zip(main.parameters, parameters, strict=True)])
+    )
     defaults = {variable: str(parameter.default) for variable, parameter in trailing}
     kinds = ", ".join(f"{each.name} is {_described(each.signature)}" for each in parameters)
     code = write_module(main, facts, namespace, request, signatures, defaults, f"{title}, where {kinds}.")

@@ -25,7 +25,10 @@ def find_cuts(inquiry: Inquiry, exits: Iterable[Fault]) -> list[Fault]:
         nodes
         for site, nodes in groups.items()
         if leading_out.intersection(nodes)
-        or (any_matters and (len(groups) == 1 or change(whole, inquiry.gradients(opened.closing([places[site]]))) > _MATERIAL))
+        or (
+            any_matters
+            and (len(groups) == 1 or change(whole, inquiry.gradients(opened.closing([places[site]]))) > _MATERIAL)
+        )
     ]
     harmless_on_input = [places[site] for site, nodes in groups.items() if nodes[0].taint & INPUT]
     if guilty or inquiry.repairs.opened or inquiry.gaps:
@@ -34,7 +37,12 @@ def find_cuts(inquiry: Inquiry, exits: Iterable[Fault]) -> list[Fault]:
 
 
 def fault_of_cut(nodes: list[Node]) -> Fault:
-    causes = {"no_grad": "no_grad", "set_grad_enabled": "no_grad", "inference_mode": "no_grad", "autograd.grad": "inner"}
+    causes = {
+        "no_grad": "no_grad",
+        "set_grad_enabled": "no_grad",
+        "inference_mode": "no_grad",
+        "autograd.grad": "inner",
+    }
     name = nodes[0].name
     return Fault.at(causes.get(name, "detach" if name in ("detach", "data", "Parameter") else "underivable"), nodes)
 

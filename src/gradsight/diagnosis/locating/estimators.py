@@ -142,7 +142,9 @@ def _judge_by_sweeps(inquiry: Inquiry, nodes: list[Node], hidden: set[Place]) ->
             return None
         is_update = nodes[0].inputs[1] in ancestors(nodes[0].inputs[:1])
         return Fault.at("hidden_write" if is_update else "loaded", nodes)
-    points_wrong = size(computed.values()) > 1e-3 * size(followed.values()) and cosine(followed, computed) < _POINTS_THE_RIGHT_WAY
+    points_wrong = (
+        size(computed.values()) > 1e-3 * size(followed.values()) and cosine(followed, computed) < _POINTS_THE_RIGHT_WAY
+    )
     return Fault.at("estimator", nodes) if points_wrong else None
 
 
@@ -174,7 +176,9 @@ def _disagreement(node: Node, position: int) -> str | None:
     predicted = torch.tensor([float((claimed.double() * direction).sum()) for direction in directions])
 
     def slopes(step: float, along: Sequence[Tensor] = directions) -> Tensor:
-        return torch.tensor([_slope(node, position, weights, point, d * spread * step) / (spread * step) for d in along])
+        return torch.tensor(
+            [_slope(node, position, weights, point, d * spread * step) / (spread * step) for d in along]
+        )
 
     near, far = slopes(2e-3), slopes(2e-2)
     if min(_mismatch(predicted, near), _mismatch(predicted, far)) < 2.5 * _EXACT:
@@ -193,7 +197,9 @@ def _slope(node: Node, position: int, weights: Sequence[Tensor | None], point: T
         tensors[position] = moved
         supply = iter(tensors)
         with torch.no_grad(), seeded(0):
-            outputs = tensors_in(node.detail.function.apply(*map_tensors(lambda _: next(supply), node.detail.args, Value)))
+            outputs = tensors_in(
+                node.detail.function.apply(*map_tensors(lambda _: next(supply), node.detail.args, Value))
+            )
         return sum(float((o.double() * w).nansum()) for o, w in zip(outputs, weights, strict=True) if w is not None)
 
     return (weighted(point + step) - weighted(point - step)) / 2

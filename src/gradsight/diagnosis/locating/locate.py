@@ -52,7 +52,11 @@ def locate(subject: Subject, names: Mapping[nn.Parameter, str], adversarial: boo
 
 
 def _detect(
-    inquiry: Inquiry, names: Mapping[nn.Parameter, str], faults: list[Fault], failure: Exception | None, weights_learn: bool
+    inquiry: Inquiry,
+    names: Mapping[nn.Parameter, str],
+    faults: list[Fault],
+    failure: Exception | None,
+    weights_learn: bool,
 ) -> list[Fault]:
     draws = chance.find_randomness(inquiry)
     entries = outside.link_entries(inquiry)

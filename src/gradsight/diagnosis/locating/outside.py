@@ -63,7 +63,9 @@ def differing_nodes(tape: Tape, other: Tape) -> list[Node]:
     return [
         node
         for key, node in tape.keyed().items()
-        if key not in counterparts or _constant_differs(node, counterparts[key]) or _numbers(node) != _numbers(counterparts[key])
+        if key not in counterparts
+        or _constant_differs(node, counterparts[key])
+        or _numbers(node) != _numbers(counterparts[key])
     ]
 
 

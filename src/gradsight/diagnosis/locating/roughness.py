@@ -50,7 +50,9 @@ def _fidelity(node: Node, one: list[Tensor], other: list[Tensor]) -> float:
 def bottlenecks(tape: Tape) -> dict[Key, Value]:
     """The batches through which every path from the input to the output goes, in order."""
     used = {value for value in ancestors(tape.outputs) if value.taint & INPUT}
-    last_use = {value: node.index for node in tape.nodes if used.intersection(node.outputs) for value in open_inputs(node)}
+    last_use = {
+        value: node.index for node in tape.nodes if used.intersection(node.outputs) for value in open_inputs(node)
+    }
     narrow, open_until = set(), -1
     for node in tape.nodes:
         made = [value for value in node.outputs if value in used]

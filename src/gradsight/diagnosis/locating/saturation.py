@@ -119,7 +119,11 @@ def find_absorption(inquiry: Inquiry) -> list[Fault]:
 
 
 def _rounding_error(node: Node) -> Tensor | None:
-    if node.call is None or not node.outputs or not all(v.data.is_floating_point() for v in (*node.inputs, *node.outputs)):
+    if (
+        node.call is None
+        or not node.outputs
+        or not all(v.data.is_floating_point() for v in (*node.inputs, *node.outputs))
+    ):
         return None
     given, result = node.inputs[0].data, node.outputs[0].data
     if node.name == "to_copy" and result.element_size() < given.element_size():

@@ -65,7 +65,11 @@ def _new_fault(inquiry: Inquiry, below: set[Value], dead_ends: Sequence[Node], n
         if node.barrier is Barrier.STEP and node.outputs[-1] in on_the_way:
             return convict(inquiry, [each for each in barriers if each.place == node.place])
     # Every step lets a gradient on, so paths must cancel where they meet.
-    meeting = [n for n in inquiry.tape.nodes if len(on_the_way.intersection(n.inputs)) + (len(set(n.inputs)) < len(n.inputs)) > 1]
+    meeting = [
+        n
+        for n in inquiry.tape.nodes
+        if len(on_the_way.intersection(n.inputs)) + (len(set(n.inputs)) < len(n.inputs)) > 1
+    ]
     last = max(on_the_way, key=lambda value: value.node.index).node
     return Fault.at("constant", meeting[:1] or [last])
 

@@ -30,7 +30,9 @@ def find_steps(inquiry: Inquiry) -> list[Fault]:
     steps = [
         node
         for node in inquiry.tape.nodes
-        if node.barrier is Barrier.STEP and inquiry.is_fed(node) and any(v.is_float and v.taint & INPUT for v in node.inputs)
+        if node.barrier is Barrier.STEP
+        and inquiry.is_fed(node)
+        and any(v.is_float and v.taint & INPUT for v in node.inputs)
     ]
     return [convict(inquiry, nodes) for nodes in by_site(steps).values() if is_guilty(inquiry, nodes)]
 
@@ -121,7 +123,9 @@ def _gates(node: Node, stepped: set[Value], can_scale: bool) -> bool:
 
 
 def _is_additive_mask(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and bool(tensor.any()) and bool(((tensor == 0) | (tensor < -_MASK_SIZE + 1)).all())
+    return (
+        tensor.is_floating_point() and bool(tensor.any()) and bool(((tensor == 0) | (tensor < -_MASK_SIZE + 1)).all())
+    )
 
 
 def _live_values(inquiry: Inquiry) -> set[Value]:

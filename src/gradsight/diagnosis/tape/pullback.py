@@ -54,7 +54,11 @@ def is_switch(node: Node, value: Value) -> bool:
     if value.data.dtype != torch.bool:
         return False
     if node.name == "index_put":  # x[mask] = one number
-        return len(node.inputs) == 3 and node.inputs[2].data.numel() == 1 and value.data.shape == node.outputs[0].data.shape
+        return (
+            len(node.inputs) == 3
+            and node.inputs[2].data.numel() == 1
+            and value.data.shape == node.outputs[0].data.shape
+        )
     return node.facts.elementwise and node.name not in aten.CASTS
 
 
@@ -114,7 +118,9 @@ def _by_autograd(node: Node, cotangents: Cotangents, varied: list[int], fixed: s
     try:
         with torch.enable_grad():
             outputs = rerun(node, tensors)
-        pairs = [(o, c.to(o.dtype)) for o, c in zip(outputs, cotangents, strict=False) if c is not None and o.requires_grad]
+        pairs = [
+            (o, c.to(o.dtype)) for o, c in zip(outputs, cotangents, strict=False) if c is not None and o.requires_grad
+        ]
         if pairs:
             ends, seeds = zip(*pairs, strict=True)
             found = torch.autograd.grad(ends, [tensors[position] for position in varied], seeds, allow_unused=True)

@@ -24,7 +24,9 @@ def divides(node: Node) -> bool:
     return node.name == "floor_divide" or bool(node.call and node.call.kwargs.get("rounding_mode"))
 
 
-def pull_soft(node: Node, cotangents: Cotangents, wanted: Sequence[bool], width: float | None, scale: float) -> Cotangents:
+def pull_soft(
+    node: Node, cotangents: Cotangents, wanted: Sequence[bool], width: float | None, scale: float
+) -> Cotangents:
     """`width` is how far the node's input can move. Where that is unknown, the input's own spread stands in."""
     gradients: list[Tensor | None] = [None] * len(node.inputs)
     cotangent, first = cotangents[0], node.inputs[0].data
@@ -54,7 +56,10 @@ def _spread(tensor: Tensor) -> float:
 
 
 def _secant(node: Node, position: int, width: float) -> Tensor:
-    tensors = [value.data if value.data.dtype == torch.bool else value.data.to(widened(value.data.dtype)) for value in node.inputs]
+    tensors = [
+        value.data if value.data.dtype == torch.bool else value.data.to(widened(value.data.dtype))
+        for value in node.inputs
+    ]
     centre, slopes = tensors[position], []
     for share in _WIDTHS:
         ends = []

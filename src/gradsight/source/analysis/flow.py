@@ -16,7 +16,14 @@ from gradsight.source.ir import Atom, Block, Index, Var, known
 from gradsight.source.namespace import Namespace
 from gradsight.source.signatures import Signature
 
-_COMPARISONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, ">": operator.gt, "<=": operator.le, ">=": operator.ge}
+_COMPARISONS = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    ">": operator.gt,
+    "<=": operator.le,
+    ">=": operator.ge,
+}
 _QUESTIONS = {"shape": "shape", "ndim": "ndim", "count": "int", "shares_memory": "bool", "contract_back": "other"}
 
 
@@ -61,7 +68,9 @@ class _Flow:
             for value in facts.reachable(value for values in tracked for value in values):
                 inside = facts.elements([value]) if value.kind in CONTAINERS else ()
                 changes = value.site in facts.mutated and value.site not in facts.obscured
-                if value.kind in (*CONTAINERS, "unknown") and (changes or any(x.site in facts.mirrored for x in inside)):
+                if value.kind in (*CONTAINERS, "unknown") and (
+                    changes or any(x.site in facts.mirrored for x in inside)
+                ):
                     facts.mirrored.add(value.site)
         undecided = {x for x in facts.reached if isinstance(x, ir.If) and not facts.of(x.args[0])} - self.forced
         if undecided:
@@ -112,7 +121,9 @@ class _Flow:
         if symbol in ("is", "is not") and args[1] is ir.NONE:
             nones = [{True, False} if x.kind == "unknown" else {x.constant is None} for x in facts.of(args[0])]
             return results.truths({none == (symbol == "is") for each in nones for none in each})
-        if symbol in _COMPARISONS and all(x.kind == "number" and x.constant is not ANY for a in args for x in facts.of(a)):
+        if symbol in _COMPARISONS and all(
+            x.kind == "number" and x.constant is not ANY for a in args for x in facts.of(a)
+        ):
             pairs = product(*map(facts.of, args))
             return results.truths({_COMPARISONS[symbol](a.constant, b.constant) for a, b in pairs})
         if statement.result == "mask" and all(facts.kinds(arg) <= {*CONTAINERS, "other", "number"} for arg in args):
@@ -126,7 +137,9 @@ class _Flow:
             key = _key(Index([args[count + position]])) if statement.kind == "dict" else position
             fields[ANY if statement.kind == "list" else key] |= self.facts.of(arg)
         is_tuple = statement.kind == "tuple"
-        return {Value(statement.kind, statement, count if is_tuple else None, constant=statement.names if is_tuple else ANY)}
+        return {
+            Value(statement.kind, statement, count if is_tuple else None, constant=statement.names if is_tuple else ANY)
+        }
 
     def _mirror(self, statement: ir.Mirror) -> Values:
         facts, args = self.facts, statement.args
@@ -141,7 +154,10 @@ class _Flow:
         if not statement.returns:
             return {Value("other", constant=None)}
         facts.heap[statement][ANY] |= added
-        return {Value(kind, statement) for kind in ({x.kind for x in receivers} if statement.returns == "same" else {statement.returns})}
+        return {
+            Value(kind, statement)
+            for kind in ({x.kind for x in receivers} if statement.returns == "same" else {statement.returns})
+        }
 
     def _custom(self, statement: ir.Custom) -> Values:
         active = any(self.facts.carries(self.facts.of(arg)) for arg in statement.args[: len(statement.parameters)])
@@ -180,7 +196,9 @@ class _Flow:
         arithmetic = False
         for a, b in product(*map(facts.of, args)):
             pair = {a.kind, b.kind}
-            repeats = op is ops.multiply and any(x.kind != "array" and x.dtype != "f" and x.kind not in SEQUENCES for x in (a, b))
+            repeats = op is ops.multiply and any(
+                x.kind != "array" and x.dtype != "f" and x.kind not in SEQUENCES for x in (a, b)
+            )
             if pair & SEQUENCES and (repeats or (op is ops.add and pair <= {*SEQUENCES, "unknown"})):
                 facts.heap[site][ANY] |= facts.elements(x for x in (a, b) if op is ops.add or x.kind in SEQUENCES)
                 found |= {Value(kind, site) for kind in pair & SEQUENCES}
@@ -202,7 +220,9 @@ class _Flow:
         sliced = len(index.parts) == 1 and isinstance(index.parts[0], tuple)
         for value in list(facts.of(statement.args[0])):
             active = facts.carries([value])
-            if value.kind in SEQUENCES and (sliced or any("unknown" in facts.kinds(x) or OTHER in facts.of(x) for x in index.atoms())):
+            if value.kind in SEQUENCES and (
+                sliced or any("unknown" in facts.kinds(x) or OTHER in facts.of(x) for x in index.atoms())
+            ):
                 facts.heap[statement][ANY] |= facts.elements([value])
                 found.add(Value(value.kind, statement))
             if value.kind in ("array", "number"):

@@ -16,7 +16,9 @@ Rank = int | None
 _HIGHEST_RANK = 8
 _SAME_RANK = """copy copy_as cast_like transpose swapaxes moveaxis flip roll asarray zeros_like indicator softmax log_softmax inv
 cholesky cofactors eigenvectors orthonormal singular_vectors"""
-_KEEPS_INTEGERS = "add subtract multiply floor_divide remainder negative abs maximum minimum sum max min prod clip where"
+_KEEPS_INTEGERS = (
+    "add subtract multiply floor_divide remainder negative abs maximum minimum sum max min prod clip where"
+)
 
 
 def numeric(facts: Facts, site: Hashable, ranks: set[Rank], dtype: str, active: bool = False) -> Values:

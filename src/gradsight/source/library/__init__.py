@@ -14,9 +14,9 @@ from gradsight.source.library.table import UNLISTED as UNLISTED
 from gradsight.source.library.table import advice as advice
 from gradsight.source.library.table import array_method as array_method
 from gradsight.source.library.table import describe as describe
+from gradsight.source.library.table import draws_or_writes as draws_or_writes
 from gradsight.source.library.table import effects_of as effects_of
 from gradsight.source.library.table import entry_for as entry_for
 from gradsight.source.library.table import equivalent as equivalent
 from gradsight.source.library.table import template_for as template_for
 from gradsight.source.library.table import unsupported as unsupported
-from gradsight.source.library.table import draws_or_writes as draws_or_writes

@@ -263,7 +263,9 @@ describe(split_bounds, constant=True)
 @equivalent(np.array_split)
 def array_split(x: Array, indices_or_sections: Any, axis: int = 0, equal: bool = False) -> Any:
     front = ops.swapaxes(x, 0, axis)
-    return [ops.swapaxes(front[x.start : x.stop], 0, axis) for x in split_bounds(len(front), indices_or_sections, equal)]
+    return [
+        ops.swapaxes(front[x.start : x.stop], 0, axis) for x in split_bounds(len(front), indices_or_sections, equal)
+    ]
 
 
 @equivalent(np.split, np.vsplit)

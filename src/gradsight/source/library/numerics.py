@@ -189,7 +189,9 @@ def corrcoef(x: Array, y: Array = None, rowvar: bool = True) -> Array:
 
 @equivalent(np.bincount, result="array")
 def bincount(x: Array, weights: Array = None, minlength: int = 0) -> Array:
-    return ops.scatter(1.0 if weights is None else weights, x, np.shape(np.bincount(x.astype(int), minlength=minlength)))
+    return ops.scatter(
+        1.0 if weights is None else weights, x, np.shape(np.bincount(x.astype(int), minlength=minlength))
+    )
 
 
 @equivalent(np.linspace, result="vector")

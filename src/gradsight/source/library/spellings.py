@@ -21,7 +21,11 @@ def _constant(module: ModuleType, **names_by_result: str) -> None:
 
 for _module in (np, np.linalg, math):
     for _name, _function in vars(_module).items():
-        if (_op := ops.named(_name)) is not None and callable(_function) and _name not in ("copy", "shape", "zeros_like"):
+        if (
+            (_op := ops.named(_name)) is not None
+            and callable(_function)
+            and _name not in ("copy", "shape", "zeros_like")
+        ):
             describe(_function, op=_op)
 describe(math.remainder, op=None)  # it rounds to nearest, where NumPy's rounds down
 describe(math.prod, math.floor, math.ceil, math.trunc, op=None)
@@ -64,7 +68,9 @@ _constant(
 )
 _constant(np.linalg, array="matrix_rank")
 describe(np.arange, result="range")
-describe(*(getattr(np.random, name) for name in ("rand", "randn", "normal", "uniform", "random", "randint")), result="random")
+describe(
+    *(getattr(np.random, name) for name in ("rand", "randn", "normal", "uniform", "random", "randint")), result="random"
+)
 _constant(
     runtime,
     zeros="zeros",

@@ -141,7 +141,11 @@ def effects_of(call: ir.Call, namespace: Namespace) -> Effects:
         return Effects(False, "unknown", [*call.args[1:], *namespace.captured], True)
     package = package_of(function)
     surplus = call.positional[function.nin :] if isinstance(function, np.ufunc) else []
-    writes = name in _MUTATORS.split() or package in ("heapq", "_heapq", "_bisect") or (package == "torch" and name[-1] == "_")
+    writes = (
+        name in _MUTATORS.split()
+        or package in ("heapq", "_heapq", "_bisect")
+        or (package == "torch" and name[-1] == "_")
+    )
     writes |= package == "_operator" and name in ("iand", "ior", "ixor", "ilshift", "irshift")
     mutated = [*out, *surplus, *(call.positional[:1] if writes or function is next else ())]
     computes = package in ("numpy", "scipy", "math", "torch", "tensorflow") or hasattr(function, "inlined")
@@ -159,7 +163,9 @@ def _method_effects(call: ir.Call, out: list[ir.Atom]) -> Effects:
         return Effects(True, "unknown", [], False)
     if hasattr(np.random.Generator, name) and name not in ("shuffle", "permuted") and not out:
         return Effects(False, "random", [], False)
-    reads = call.attribute or name in ("get", "items", "values", "copy") or hasattr(np.ndarray, name) or hasattr(str, name)
+    reads = (
+        call.attribute or name in ("get", "items", "values", "copy") or hasattr(np.ndarray, name) or hasattr(str, name)
+    )
     if name in _MUTATING_METHODS.split() or not reads or out:
         return Effects(False, "unknown", call.args, True)
     return Effects(False, "unknown", [], name in _VIEWS.split() or name == "copy" or not hasattr(np.ndarray, name))
@@ -171,4 +177,8 @@ def draws_or_writes(call: ir.Call) -> bool:
     if call.method or (_hashable(function) and function in ENTRIES):
         return False
     module = f"{getattr(function, '__module__', '')} {type(getattr(function, '__self__', None)).__module__}"
-    return "random" in module or "rand" in getattr(function, "__name__", "") or package_of(function) not in ("numpy", "_operator")
+    return (
+        "random" in module
+        or "rand" in getattr(function, "__name__", "")
+        or package_of(function) not in ("numpy", "_operator")
+    )

@@ -152,7 +152,12 @@ class Builder(ABC):
 
     def escape(self, *atoms: Atom) -> None:
         for atom in atoms:
-            if isinstance(atom, Const) and callable(atom.value) and not isinstance(atom.value, type) and atom not in self.escaped:
+            if (
+                isinstance(atom, Const)
+                and callable(atom.value)
+                and not isinstance(atom.value, type)
+                and atom not in self.escaped
+            ):
                 self.escaped.append(atom)
 
     def admit(self, variable: Var, signature: Signature) -> None:
@@ -233,7 +238,11 @@ class Builder(ABC):
 
     def joining(self, key: Key) -> Var:
         frame, name = key
-        return Var(self.namespace.fresh(name), key) if frame.quoted or name[0] == "$" else Var(self.namespace.temporary(), key)
+        return (
+            Var(self.namespace.fresh(name), key)
+            if frame.quoted or name[0] == "$"
+            else Var(self.namespace.temporary(), key)
+        )
 
     def branch(self, test: Atom, then: Callable[[], Atom | None], otherwise: Callable[[], Atom | None]) -> Atom:
         """Lower two alternatives, and join what they assign and the values that they give."""

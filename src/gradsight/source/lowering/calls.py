@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from gradsight import ops
-from gradsight.rules import EXACT
 from gradsight.source import ir, library, runtime
-from gradsight.source.ir import FALSE, NONE, Atom, Const, Unsupported, Var, known, literal
+from gradsight.source.ir import FALSE, NONE, Atom, Const, Unsupported, Var, literal
 from gradsight.source.lowering.builder import Closure, assigned_names, own_nodes
 from gradsight.source.lowering.statements import Statements
 from gradsight.source.namespace import Namespace
@@ -53,7 +52,9 @@ class Lowering(Statements):
             terms = node.args[0]
             if isinstance(terms, ast.GeneratorExp | ast.ListComp):
                 total = ast.BinOp(ast.Name("$total", ast.Load()), ast.Add(), terms.elt)
-                return self.comprehension(terms.generators, literal(0), ast.Assign([ast.Name("$total", ast.Store())], total))
+                return self.comprehension(
+                    terms.generators, literal(0), ast.Assign([ast.Name("$total", ast.Store())], total)
+                )
         if value is next and node.args and isinstance(node.args[0], ast.Name):  # takes one item, and leaves the rest
             return self.call(function, [self.lookup(node.args[0].id), *map(self.expression, node.args[1:])])
         args, starred = self.spread(node.args)
@@ -251,11 +252,15 @@ class Lowering(Statements):
             parameters = inspect.signature(function.value).parameters.values()
             renamed = dict(zip((p.name for p in parameters), names, strict=False))
             named = {renamed.get(name, name): atom for name, atom in named.items()}
-            defaults = {renamed[p.name]: p.default for p in parameters if p.default is not p.empty and p.name in renamed}
+            defaults = {
+                renamed[p.name]: p.default for p in parameters if p.default is not p.empty and p.name in renamed
+            }
         given = {**dict(zip(names, args, strict=False)), **named}
         missing = [name for name in names if name not in given and name not in defaults]
         if len(args) > len(names) or missing or given.keys() - set(names):
-            raise self.line.refusal(f"the call does not fit the rule {template.__name__}({result}, {', '.join(names)}).")
+            raise self.line.refusal(
+                f"the call does not fit the rule {template.__name__}({result}, {', '.join(names)})."
+            )
         operands = [given.get(name) or self._default(defaults, name) for name in names]
         keywords = {new: old for old, new in (renamed if defaults or named else {}).items()}
         slots = [f"{{{i}}}" if i < len(args) else f"{keywords.get(name, name)}={{{i}}}" for i, name in enumerate(names)]
@@ -297,9 +302,15 @@ class Lowering(Statements):
             fixed = {name: self._default(value.keywords, name) for name in value.keywords}
             return self.call(self.namespace.constant(value.func), [*given, *args], {**fixed, **named})
         if isinstance(value, MethodType) and not is_library(value.__func__):
-            return self.call(self.namespace.constant(value.__func__), [self.namespace.constant(value.__self__), *args], named)
+            return self.call(
+                self.namespace.constant(value.__func__), [self.namespace.constant(value.__self__), *args], named
+            )
         method = getattr(type(value), "__call__", None)  # noqa: B004
-        if isinstance(method, FunctionType) and not is_library(method) and not method.__module__.startswith("gradsight."):
+        if (
+            isinstance(method, FunctionType)
+            and not is_library(method)
+            and not method.__module__.startswith("gradsight.")
+        ):
             return self.call(self.namespace.constant(method), [function, *args], named)
         return None
 
@@ -313,10 +324,15 @@ class Lowering(Statements):
             return function.defaults
         code = function.__code__
         names = code.co_varnames[: code.co_argcount][::-1]
-        values = {**dict(zip(names, (function.__defaults__ or ())[::-1], strict=False)), **(function.__kwdefaults__ or {})}
+        values = {
+            **dict(zip(names, (function.__defaults__ or ())[::-1], strict=False)),
+            **(function.__kwdefaults__ or {}),
+        }
         return {name: self._default(values, name) for name in values}
 
-    def _parameters(self, function: FunctionType | Closure, node: FunctionNode, args: list[Atom], named: Named) -> Named:
+    def _parameters(
+        self, function: FunctionType | Closure, node: FunctionNode, args: list[Atom], named: Named
+    ) -> Named:
         spec = node.args
         names = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
         every = names + [arg.arg for arg in spec.kwonlyargs]

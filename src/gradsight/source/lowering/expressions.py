@@ -128,7 +128,9 @@ class Expressions(Builder):
                 return literal(bool(compare(a.value, b.value)))
             except TypeError:
                 pass  # it fails when it runs, if it ever does
-        if identity and any(isinstance(x, Const) and x.literal and not isinstance(x.value, bool | None) for x in (left, right)):
+        if identity and any(
+            isinstance(x, Const) and x.literal and not isinstance(x.value, bool | None) for x in (left, right)
+        ):
             symbol = "==" if kind is ast.Is else "!="
         single = identity or kind in (ast.In, ast.NotIn)
         return self.plain(f"{{0}} {symbol} {{1}}", [left, right], "bool" if single else "mask")

@@ -152,7 +152,9 @@ class Statements(Expressions):
             for target, item in zip(node.elts, self.unpack(value, len(node.elts), *stars), strict=True):
                 self.assign(target.value if isinstance(target, ast.Starred) else target, item)
         else:
-            raise self.line.refusal("assignment to an attribute is not supported. Keep the value in a variable or dict.")
+            raise self.line.refusal(
+                "assignment to an attribute is not supported. Keep the value in a variable or dict."
+            )
 
     def unpack(self, value: Atom, count: int, star: int | None = None) -> list[Atom]:
         if star is None and isinstance(value, Var) and value.items is not None and len(value.items) == count:
@@ -253,7 +255,9 @@ class Statements(Expressions):
             sequences = [sequence for each, _ in parts for sequence in each]
             for keyword in node.keywords:
                 equal = " == ".join(f"len({{{i + 1}}})" for i in (0, *range(len(sequences))))
-                self.effect(f"assert not {{0}} or {equal}, 'lengths differ'", [self.expression(keyword.value), *sequences])
+                self.effect(
+                    f"assert not {{0}} or {equal}, 'lengths differ'", [self.expression(keyword.value), *sequences]
+                )
             return sequences, lambda position: self.sequence("tuple", [get(position) for _, get in parts])
         if isinstance(node, ast.Call) and function is enumerate and node.args:
             sequences, get = self.iteration(node.args[0])
@@ -302,7 +306,9 @@ class Statements(Expressions):
                 finish()
             stop = FALSE if form == "while" else self._settled(self.flag("$stop"), carried)
             ends = {key: self.env[key] for key in carried if self.env[key] is not carried[key]}
-            carries: ir.Block = [ir.Copy(line, carried[key], [self._settled(end, carried)]) for key, end in ends.items()]
+            carries: ir.Block = [
+                ir.Copy(line, carried[key], [self._settled(end, carried)]) for key, end in ends.items()
+            ]
             self.escape(*ends.values())
         self.env = {**self.env, **before}
         args = [carried[frame, "$proceed"]] if form == "while" else args

@@ -44,12 +44,16 @@ class Adjoints(Writer):
         if all(value.kind == "array" and value.site in facts.carrying for value in changing):
             self.restored |= {value.site for value in changing}
             return atom.text
-        return self.save("then", atom, f"{atom.text}.copy()" if facts.is_ndarray(atom) else f"rt.duplicate({atom.text})")
+        return self.save(
+            "then", atom, f"{atom.text}.copy()" if facts.is_ndarray(atom) else f"rt.duplicate({atom.text})"
+        )
 
     def saved_shape(self, atom: Atom) -> str:
         """The same for its shape, which spares the tape the array itself."""
         code = self.shape(atom)
-        return code if code == "()" or (self.facts.is_ndarray(atom) and not self.taped) else self.save("shape", atom, code)
+        return (
+            code if code == "()" or (self.facts.is_ndarray(atom) and not self.taped) else self.save("shape", atom, code)
+        )
 
     def new_shadow(self, atom: Atom) -> str:
         return self.zeros(atom) if self.facts.is_ndarray(atom) else f"rt.shadow({atom.text})"
@@ -122,7 +126,9 @@ class Adjoints(Writer):
         elif self.live[atom] and self.facts.is_ndarray(atom):
             self.backward.append(f"{name} += {code}")
         else:
-            self.backward.append(f"{name} = rt.add({name}, {code})" if self.facts.foreign else f"{name} = {name} + ({code})")
+            self.backward.append(
+                f"{name} = rt.add({name}, {code})" if self.facts.foreign else f"{name} = {name} + ({code})"
+            )
 
     def provide(self, variable: Var, own: bool = False) -> None:
         """Make sure that the adjoint of `variable` exists, and if asked, that it may be updated in place."""

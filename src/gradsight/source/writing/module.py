@@ -45,7 +45,11 @@ class _Parts:
 def _entry(writer: Writer, request: Request, signatures: list[Signature]) -> tuple[Lines, dict[Var, str]]:
     """The checks and copies of the arguments, and the name under which each stays as it was given."""
     facts, parameters = writer.facts, writer.main.parameters
-    ranks = [(x, 0 if s[0] == "number" else s[2]) for x, s in zip(parameters, signatures, strict=True) if s[0] in ("number", "array")]
+    ranks = [
+        (x, 0 if s[0] == "number" else s[2])
+        for x, s in zip(parameters, signatures, strict=True)
+        if s[0] in ("number", "array")
+    ]
     expected = ", ".join(f"{x.text}=({x.text}, {rank})" for x, rank in ranks if rank is not None)
     lines = [f"rt.check_ranks({expected})"] if expected and request.check_dims else []
     given = {parameter: parameter.text for parameter in parameters}
@@ -57,14 +61,18 @@ def _entry(writer: Writer, request: Request, signatures: list[Signature]) -> tup
     for position, parameter in enumerate(parameters):
         name = parameter.text
         if position in request.wrt:
-            lines.append(f"{name} = rt.floats({name}{', nested=True' * bool(facts.kinds(parameter) & {*CONTAINERS, 'unknown'})})")
+            lines.append(
+                f"{name} = rt.floats({name}{', nested=True' * bool(facts.kinds(parameter) & {*CONTAINERS, 'unknown'})})"
+            )
         if parameter in changed:
             given[parameter] = writer.namespace.fresh(f"{name}_given")
             lines += [f"{given[parameter]} = {name}", f"{name} = rt.duplicate({name})"]
     return lines, given
 
 
-def _forward(main: ir.Procedure, facts: Facts, namespace: Namespace, request: Request, signatures: list[Signature]) -> _Parts:
+def _forward(
+    main: ir.Procedure, facts: Facts, namespace: Namespace, request: Request, signatures: list[Signature]
+) -> _Parts:
     writer = ForwardWriter(main, facts, namespace)
     start, _ = _entry(writer, request, signatures)
     wanted = [main.parameters[position] for position in request.wrt]
@@ -73,14 +81,20 @@ def _forward(main: ir.Procedure, facts: Facts, namespace: Namespace, request: Re
     middle = [f"{writer.d(x)} = {writer.zeros(x)}" for x in others] + writer.block(main.body)
     result = main.result
     if facts.is_number(result) and not request.preserve_result and facts.foreign is False:
-        return _Parts(writer, list(map(writer.d, wanted)), start, middle, [(writer.tangent(result), "rt.finished({0}, {0})")])
+        return _Parts(
+            writer, list(map(writer.d, wanted)), start, middle, [(writer.tangent(result), "rt.finished({0}, {0})")]
+        )
     results = [(f"({writer.tangent(result)}, {result.text})", "rt.finished({0}[0], {0}[1])")]
     if not request.jit:
         results = [(writer.tangent(result), f"rt.finished({{0}}, {result.text})")]
-    return _Parts(writer, list(map(writer.d, wanted)), start, middle, results + [(result.text, "{0}")] * request.preserve_result)
+    return _Parts(
+        writer, list(map(writer.d, wanted)), start, middle, results + [(result.text, "{0}")] * request.preserve_result
+    )
 
 
-def _reverse(main: ir.Procedure, facts: Facts, namespace: Namespace, request: Request, signatures: list[Signature]) -> _Parts:
+def _reverse(
+    main: ir.Procedure, facts: Facts, namespace: Namespace, request: Request, signatures: list[Signature]
+) -> _Parts:
     restored: set[Hashable] = set()
     if facts.mutated & facts.carrying:  # a rehearsal, to learn which overwritten values the backward pass reads
         rehearsal = ReverseWriter(main, facts, namespace.scratch(), restored)
@@ -100,7 +114,11 @@ def _reverse(main: ir.Procedure, facts: Facts, namespace: Namespace, request: Re
     ahead, seeding = writer.apart(lambda: writer.contribute(result, seed))
     forward, backward = writer.block(main.body)
     wanted = [main.parameters[position] for position in request.wrt]
-    shadows = [f"{writer.d(x)} = {writer.new_shadow(x)}" for x in (*main.parameters, *namespace.captured) if writer.has_shadow(x)]
+    shadows = [
+        f"{writer.d(x)} = {writer.new_shadow(x)}"
+        for x in (*main.parameters, *namespace.captured)
+        if writer.has_shadow(x)
+    ]
     results = []
 
     def collect() -> None:
@@ -109,12 +127,27 @@ def _reverse(main: ir.Procedure, facts: Facts, namespace: Namespace, request: Re
                 writer.provide(x) if facts.tracked(x) else writer.backward.append(f"{writer.d(x)} = {writer.zeros(x)}")
             code = writer.collected(writer.steady_shadow(x), x) if writer.has_shadow(x) else writer.d(x)
             own = writer.has_shadow(x) or writer.live.get(x) or _is_product(backward, code)
-            results.append((code, f"rt.finished({{0}}, {given[x]}{', copy=False' * bool(own and facts.is_ndarray(x))})"))
+            results.append(
+                (code, f"rt.finished({{0}}, {given[x]}{', copy=False' * bool(own and facts.is_ndarray(x))})")
+            )
 
     frozen, ending = writer.apart(collect)
     tape = ["tape = []"] * (len(ir.procedures(main)) > 1)
-    middle = [*tape, *shadows, *frozen, *forward, *ahead, note("The backward pass."), *turn, *seeding, *backward, *ending]
-    return _Parts(writer, [seed] * (request.kind == "vjp"), start, middle, results + [(value, "{0}")] * request.preserve_result)
+    middle = [
+        *tape,
+        *shadows,
+        *frozen,
+        *forward,
+        *ahead,
+        note("The backward pass."),
+        *turn,
+        *seeding,
+        *backward,
+        *ending,
+    ]
+    return _Parts(
+        writer, [seed] * (request.kind == "vjp"), start, middle, results + [(value, "{0}")] * request.preserve_result
+    )
 
 
 def _is_product(lines: Lines, name: str) -> bool:

@@ -101,14 +101,18 @@ class ReverseWriter(Adjoints):
             return self._constant(statement)
         self.forward += self.primal(statement)
         part, how = f"{self.d(base)}[{index.spell()}]", facts.indexing(index)
-        if facts.is_container(base) or (self.has_shadow(base) and facts.is_ndarray(target) and facts.shared(target) and how == "basic"):
+        if facts.is_container(base) or (
+            self.has_shadow(base) and facts.is_ndarray(target) and facts.shared(target) and how == "basic"
+        ):
             return self.adopt(target, part)
         numeric = facts.kinds(base) <= {"array", "number", "other"}
         if numeric and (how == "fancy" or not (self.has_shadow(base) and facts.shared(base) and facts.shared(target))):
             if (gradient := self.gradient(target)) is not None:
                 self.contribute_at(base, index, gradient)
             return
-        self._maybe_view(target, f"rt.is_part({target.text}, {base.text})", part, lambda g: self.contribute_at(base, index, g))
+        self._maybe_view(
+            target, f"rt.is_part({target.text}, {base.text})", part, lambda g: self.contribute_at(base, index, g)
+        )
 
     def _maybe_view(self, target: Var, test: str, view: str, copied: Callable[[str], None]) -> None:
         """A result that turns out only when the program runs to be a view, which shares a shadow, or a copy."""
@@ -158,8 +162,12 @@ class ReverseWriter(Adjoints):
             if facts.tracked(value):
                 masks = facts.dtypes(x for atom in index.atoms() for x in facts.of(atom)) == {"b"}
                 repeats = mode == "=" and how != "basic" and not masks
-                code = f"{shadow} * rt.last_writes({self.d(base)}, {as_value(index, self.value)})" if repeats else shadow
-                self.backward.append(f"{gradient} = {f'-{code}' if mode == '-=' else code if repeats else self.copied(code, ranks)}")
+                code = (
+                    f"{shadow} * rt.last_writes({self.d(base)}, {as_value(index, self.value)})" if repeats else shadow
+                )
+                self.backward.append(
+                    f"{gradient} = {f'-{code}' if mode == '-=' else code if repeats else self.copied(code, ranks)}"
+                )
             if mode == "=":
                 self.backward.append(f"{shadow} = 0.0")
             if any(each.site in self.restored for each in facts.of(base)):
@@ -178,7 +186,9 @@ class ReverseWriter(Adjoints):
         self.backward.append(f"{derivatives[statement.result]} = rt.duplicate({gradient})")
         self.backward += [f"{derivatives[name]} = {self.zeros(arg)}" for name, arg in given.items()]
         atoms = {**statement.snippet.names, **given, statement.result: statement.target}
-        self.backward += self.snippet(statement.snippet, {name: self.value(x) for name, x in atoms.items()}, derivatives)
+        self.backward += self.snippet(
+            statement.snippet, {name: self.value(x) for name, x in atoms.items()}, derivatives
+        )
         for name, arg in given.items():
             self.contribute(arg, f"rt.fitted({derivatives[name]}, {arg.text})")
 
@@ -222,7 +232,9 @@ class ReverseWriter(Adjoints):
         uses: list[Atom] = [arg for statement in inside for arg in statement.args]
         uses += [each for x in inside if isinstance(x, ir.Invoke) for each in self.free[x.procedure]]
         indexed = {statement.args[0] for statement in inside if isinstance(statement, ir.Item)}
-        carried = [carry.target for carry in loop.carries if carry.target is not None and self._has_adjoint(carry.target)]
+        carried = [
+            carry.target for carry in loop.carries if carry.target is not None and self._has_adjoint(carry.target)
+        ]
         for variable in dict.fromkeys(uses):
             if isinstance(variable, Var) and variable not in own and self._has_adjoint(variable):
                 self.provide(variable, variable in indexed)

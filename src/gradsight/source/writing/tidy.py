@@ -43,7 +43,9 @@ def _head(node: ast.stmt) -> list[ast.AST]:
 
 def reads(node: ast.stmt) -> list[str]:
     """The names that a statement reads itself, leaving out the statements in it."""
-    names = [x.id for part in _head(node) for x in ast.walk(part) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load)]
+    names = [
+        x.id for part in _head(node) for x in ast.walk(part) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load)
+    ]
     return names + ([node.target.id] if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name) else [])
 
 
@@ -89,7 +91,11 @@ def remove_dead_code(tree: ast.Module, pinned: set[str]) -> None:
             if statement not in live:  # the original lines stay quoted
                 kept += [each for each in _in_order(statement) if marker(each, "__note__") is not None]
                 kept += [statement] * (marker(statement, "__undo__") is not None)
-            elif isinstance(statement, ast.Assign) and _assigned(statement) in pinned and _assigned(statement) not in live:
+            elif (
+                isinstance(statement, ast.Assign)
+                and _assigned(statement) in pinned
+                and _assigned(statement) not in live
+            ):
                 kept.append(ast.Expr(statement.value))
             else:
                 kept.append(statement)
@@ -128,7 +134,9 @@ def _as_expression(statement: ast.stmt) -> ast.stmt:
     match statement:
         case ast.If(test, [ast.Assign([ast.Name(a)], yes) as first], [ast.Assign([ast.Name(b)], no)]) if a == b:
             same = [isinstance(test, ast.Name) and ast.dump(test) == ast.dump(side) for side in (yes, no)]
-            value = ast.BoolOp(ast.Or(), [test, no]) if same[0] else ast.BoolOp(ast.And(), [test, yes]) if same[1] else None
+            value = (
+                ast.BoolOp(ast.Or(), [test, no]) if same[0] else ast.BoolOp(ast.And(), [test, yes]) if same[1] else None
+            )
             choice = ast.Assign(first.targets, value or ast.IfExp(test, yes, no), lineno=0)
             return choice if len(ast.unparse(choice)) <= _WIDEST else statement
     return statement
@@ -144,7 +152,9 @@ def fold_temporaries(tree: ast.Module, temporaries: set[str], pinned: set[str]) 
                 while kept and (name := _assigned(kept[-1])) and names[name] == 2 and name not in pinned:
                     value, (head, *_) = kept[-1].value, _head(statement) or [statement]  # type: ignore[attr-defined]
                     renaming = _assigned(statement) is not None and isinstance(statement.value, ast.Name)  # type: ignore[attr-defined]
-                    once = not isinstance(statement, ast.While) and not any(isinstance(x, ast.comprehension | ast.Lambda) for x in ast.walk(head))
+                    once = not isinstance(statement, ast.While) and not any(
+                        isinstance(x, ast.comprehension | ast.Lambda) for x in ast.walk(head)
+                    )
                     if name not in reads(statement) or not once or not (renaming or name in temporaries):
                         break
                     if not renaming and len(ast.unparse(value)) + len(ast.unparse(head)) > _WIDEST:
@@ -160,7 +170,11 @@ def text_of(tree: ast.Module) -> str:
     for body in all_bodies(tree):
         body[:] = [each for each in body if not isinstance(each, ast.Pass)]
         following = [*body[1:], None]
-        body[:] = [x for x, then in zip(body, following, strict=False) if marker(x, "__undo__") is None or (then and not _is_note(then))]
+        body[:] = [
+            x
+            for x, then in zip(body, following, strict=False)
+            if marker(x, "__undo__") is None or (then and not _is_note(then))
+        ]
     for node in ast.walk(tree):
         if isinstance(node, ast.If) and all(map(_is_note, node.orelse)):
             node.body, node.orelse = node.body + node.orelse, []
@@ -176,3 +190,44 @@ def text_of(tree: ast.Module) -> str:
 
     text = re.sub(r"^( *)__(note|undo)__\((.*)\)$", comment, ast.unparse(ast.fix_missing_locations(tree)), flags=re.M)
     return re.sub(r"\n\n(?=def |@)", "\n\n\n", text)
+
+
+def _rename(tree: ast.Module, names: dict[str, str]) -> None:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            node.id = names.get(node.id, node.id)
+
+
+def merge_aliases(tree: ast.Module, temporaries: set[str]) -> None:
+    """Drop ``a = b``, where each is assigned only once and one of them is an intermediate result."""
+    stores = Counter(x.id for x in ast.walk(tree) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store))
+    parameters = {x.arg for x in ast.walk(tree) if isinstance(x, ast.arg)}
+    names: dict[str, str] = {}
+
+    def final(name: str) -> str:
+        return final(names[name]) if name in names else name
+
+    for body in all_bodies(tree):
+        for statement in list(body):
+            match statement:
+                case ast.Assign([ast.Name(a)], ast.Name(b)) if stores[a] == 1 and stores[b] <= 1:
+                    a, b = final(a), final(b)
+                    dropped = [name for name in (a, b) if name in temporaries and name not in parameters]
+                    if dropped and a != b:
+                        names[dropped[0]] = b if dropped[0] == a else a
+                        body.remove(statement)
+    _rename(tree, {name: final(name) for name in names})
+
+
+def shorten_names(tree: ast.Module, stems: dict[str, str], taken: set[str]) -> None:
+    """Give ``i_1`` the name ``i``, if the version that had it is gone."""
+    used = [x.id for x in ast.walk(tree) if isinstance(x, ast.Name)]
+    fixed = taken | {x.arg for x in ast.walk(tree) if isinstance(x, ast.arg)}
+    fixed |= {x.name for x in ast.walk(tree) if isinstance(x, ast.FunctionDef)}
+    busy, names = fixed | set(used), {}
+    for name in sorted(set(used) - fixed):
+        derivative = name.startswith("d_") and name[2:] in stems
+        if not derivative and name in stems and not {stems[name], f"d_{stems[name]}"} & busy:
+            names.update({name: stems[name], f"d_{name}": f"d_{stems[name]}"})
+            busy |= {stems[name], f"d_{stems[name]}"}
+    _rename(tree, {old: new for old, new in names.items() if old not in fixed})

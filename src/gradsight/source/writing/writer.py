@@ -151,7 +151,9 @@ class Writer:
             flows = set(range(len(args) // 2 if statement.kind == "dict" else len(args)))
         else:
             flows = {0, *statement.stored, *statement.merged}
-        return statement.spell([derivative(arg) if position in flows else arg.text for position, arg in enumerate(args)])
+        return statement.spell(
+            [derivative(arg) if position in flows else arg.text for position, arg in enumerate(args)]
+        )
 
     def loop_header(self, loop: ir.Loop) -> str:
         names = [arg.text for arg in loop.args]
