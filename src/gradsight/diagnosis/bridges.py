@@ -1,4 +1,4 @@
-"""Bridges across gaps: NumPy stages, lookups and discrete choices. They need no rule, only the batches on either side."""
+"""Bridges across NumPy stages, lookups and discrete choices. They need no rule, only the batches on either side."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradsight.diagnosis import stand_ins
+from gradsight.diagnosis.jpeg import fit_jpeg
 from gradsight.diagnosis.locating.inquiry import Inquiry
 from gradsight.diagnosis.subject import Subject
 from gradsight.diagnosis.tape.graph import INPUT, Key, Node, Value, ancestors, open_inputs, outputs_of
@@ -62,7 +63,9 @@ def span(subject: Subject, site: Site, source: Key, sink: Key) -> Span:
             _differences([identity.stand_in.forward(s) for s in sources]), responses.flatten(1)
         )
         fits.append(identity._replace(quality=follows + _CLEARLY_BETTER if identity.quality > _WORTHLESS else 0.0))
-    if filtered := stand_ins.fit_filtered(moves, responses):
+    if codecs := fit_jpeg(torch.cat(sources), torch.cat(sinks)):
+        fits += codecs
+    elif filtered := stand_ins.fit_filtered(moves, responses):
         fits.append(filtered)
     features, best = moves[0].numel(), max((fit.quality for fit in fits), default=0.0)
     runs = 2 + _ROWS_PER_FEATURE * features // shapes[0][0]

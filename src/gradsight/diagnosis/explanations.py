@@ -55,6 +55,11 @@ _EXPLANATIONS = {
         "cut", "This line fails on a tensor that requires grad: {error}.", f"Write it without out=, or {_WRAP}."
     ),
     "failure": _Explanation("cut", "The backward pass raises: {error}.", f"Use another operation, or {_WRAP}."),
+    "fixed_point": _Explanation(
+        "cut",
+        "The model computes in fixed point, which has no gradient.",
+        "Take the gradient from its float twin, as this audit did: gradsight.chain.float_twin(model).",
+    ),
     "unused": _Explanation(
         "cut",
         "Some parameters play no part in the result.",
@@ -106,7 +111,7 @@ _EXPLANATIONS = {
     "constant": _Explanation(
         "flat",
         "What is computed from {op} does not change with its input, so the gradient cancels.",
-        "Check the axis, and what is summed: a sum over what was just normalised is constant, as in v.softmax(1).sum(1).",
+        "Check the axis: a sum over what was just normalised is constant, as in v.softmax(1).sum(1).",
     ),
     "curvature": _Explanation(
         "flat",
@@ -209,13 +214,13 @@ _EXPLANATIONS = {
 }
 
 _GUARDS = {
-    "sqrt pow rsqrt log log2 log10 xlogy": "Keep its input positive before the call, even under a where: v.clamp_min(1e-12).",
+    "sqrt pow rsqrt log log2 log10 xlogy": "Keep its input positive, even under a where: v.clamp_min(1e-12).",
     "acos asin atanh log1p logit erfinv": "Keep its input inside the domain: v.clamp(-1 + 1e-6, 1 - 1e-6).",
     "div reciprocal": "Keep the divisor from zero before dividing: a / torch.where(b == 0, 1.0, b).",
-    "exp expm1 cosh sinh": "Use torch.logsumexp, F.softmax or F.softplus, or subtract the peak first: (v - v.max()).exp().",
-    "softmax log_softmax logsumexp": "A row is masked throughout. Mask with torch.finfo(scores.dtype).min in place of -inf.",
+    "exp expm1 cosh sinh": "Use torch.logsumexp or F.softplus, or subtract the peak first: (v - v.max()).exp().",
+    "softmax log_softmax logsumexp": "A row is masked throughout. Mask with torch.finfo(v.dtype).min, not -inf.",
     "std var linalg_vector_norm atan2": "Add a little under the root: (v.square().sum(dim) + 1e-12).sqrt().",
-    "linalg_eigh linalg_svd linalg_eig": "Repeated eigenvalues have no derivative. Part them: m + 1e-6 * torch.diag(torch.rand(n)).",
+    "linalg_eigh linalg_svd linalg_eig": "Part the repeated eigenvalues: m + 1e-6 * torch.diag(torch.rand(n)).",
     "to_copy": "The numbers overflow this format. Stay in float32, v.float(), or use bfloat16.",
 }
 _ANY_GUARD = "Guard its input before the call, v = torch.where(valid, v, 1.0). Masking afterwards leaves 0 * NaN."

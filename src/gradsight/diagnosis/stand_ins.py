@@ -23,7 +23,7 @@ class StandIn:
 
     def __call__(self, cotangent: Tensor, source: Tensor) -> Tensor:
         with torch.enable_grad():
-            probe = torch.zeros(source.shape, dtype=cotangent.dtype, device=cotangent.device, requires_grad=True)
+            probe = source.detach().real.to(cotangent, copy=True).requires_grad_()
             image = self.forward(probe)
             return torch.autograd.grad(image, probe, cotangent.reshape(image.shape))[0]
 
@@ -57,7 +57,7 @@ class Filtered(StandIn):
     channels_last: bool
 
     def forward(self, source: Tensor) -> Tensor:
-        image = F.conv2d(_resized(_as_pictures(source), self.size), self.kernel.to(source), padding="same")
+        image = F.conv2d(_resized(as_pictures(source), self.size), self.kernel.to(source), padding="same")
         return (image.movedim(1, -1) if self.channels_last else image).flatten(1)
 
 
@@ -88,7 +88,7 @@ def fit_filtered(moves: Tensor, responses: Tensor) -> Fit | None:
         responses = responses.reshape(moves.shape)
     if moves.ndim not in (3, 4) or responses.ndim not in (3, 4):
         return None
-    given, wanted = _as_pictures(moves), _as_pictures(responses)
+    given, wanted = as_pictures(moves), as_pictures(responses)
     if given.shape[1] > _MOST_CHANNELS or min(*given.shape[2:], *wanted.shape[2:]) < _KERNEL:
         return None
     size = (wanted.shape[2], wanted.shape[3])
@@ -96,7 +96,7 @@ def fit_filtered(moves: Tensor, responses: Tensor) -> Fit | None:
     patches = F.unfold(_resized(given[:kept], size), _KERNEL, padding=_KERNEL // 2).transpose(1, 2).flatten(0, 1)
     weights = _ridge(patches, wanted[:kept].flatten(2).transpose(1, 2).flatten(0, 1))
     kernel = weights.T.reshape(wanted.shape[1], given.shape[1], _KERNEL, _KERNEL)
-    stand_in = Filtered(size, kernel, _has_channels_last(responses))
+    stand_in = Filtered(size, kernel, has_channels_last(responses))
     return Fit("a fitted filter", stand_in, explained(stand_in.forward(moves), responses.flatten(1)))
 
 
@@ -122,12 +122,12 @@ def _centred(rows: Tensor) -> Tensor:
     return rows - (rows.mean(dim=0) if len(rows) >= 8 else rows.mean())
 
 
-def _has_channels_last(batch: Tensor) -> bool:
+def has_channels_last(batch: Tensor) -> bool:
     return batch.ndim == 4 and batch.shape[3] <= _MOST_CHANNELS < batch.shape[1]
 
 
-def _as_pictures(batch: Tensor) -> Tensor:
-    return batch[:, None] if batch.ndim == 3 else batch.movedim(-1, 1) if _has_channels_last(batch) else batch
+def as_pictures(batch: Tensor) -> Tensor:
+    return batch[:, None] if batch.ndim == 3 else batch.movedim(-1, 1) if has_channels_last(batch) else batch
 
 
 def _resized(pictures: Tensor, size: tuple[int, int]) -> Tensor:

@@ -13,6 +13,7 @@ from gradsight.attacks.threat import Threat
 from gradsight.diagnosis.explanations import findings_of
 from gradsight.intercept.seeding import seeded
 from gradsight.robustness.effort import EFFORTS
+from gradsight.robustness.fixed_point import Twin
 from gradsight.robustness.gamble import Gamble
 from gradsight.robustness.outcome import Budget, Check, Conclusion, Outcome, Verdict
 from gradsight.robustness.planning import plan_attack
@@ -23,10 +24,15 @@ _BLIND_MAY_WIN = 0.1
 
 
 class Examination:
-    def __init__(self, classifier: Classifier, x: Tensor, y: Tensor, threat: Threat, budget: Budget, seed: int) -> None:
+    """`twin` is the float copy of a fixed-point `classifier`."""
+
+    def __init__(
+        self, classifier: Classifier, x: Tensor, threat: Threat, budget: Budget, seed: int, twin: Twin | None = None
+    ) -> None:
         self._classifier, self._threat, self._effort = classifier, threat, EFFORTS[budget]
         with _isolated(seed):
-            self._plan = plan_attack(classifier, x.clone(), threat, self._effort)
+            self._plan = plan_attack(twin.classifier if twin else classifier, x.clone(), threat, self._effort)
+            self._plan = twin.deploy(self._plan, classifier, x) if twin else self._plan
         self.findings, self.random, self.passes = findings_of(self._plan.faults), self._plan.random, self._plan.passes
 
     def attack(self, x: Tensor, y: Tensor, threat: Threat, seed: int, start: Tensor | None = None) -> Outcome:
@@ -95,16 +101,12 @@ class Examination:
         """What someone who trusts autograd would find."""
         if not self._plan.plain_runs:
             return None
-        plain, threat, found = (
-            Search(self._plan.plain, search.x, search.y, search.threat, seed, not self.random),
-            search.threat,
-            search.x.clone(),
-        )
+        threat, found = search.threat, search.x.clone()
+        plain = Search(self._plan.plain, search.x, search.y, threat, seed, not self.random)
         if len(rows):
+            start = threat.sample(plain.x[rows], plain.generator)
             try:
-                climb_pgd(
-                    plain, rows, threat.sample(plain.x[rows], plain.generator), self._effort.naive_steps, threat.eps / 4
-                )
+                climb_pgd(plain, rows, start, self._effort.naive_steps, threat.eps / 4)
             except NoGradientError:
                 return None
             found[rows] = plain.best[rows]

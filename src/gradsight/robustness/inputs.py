@@ -37,9 +37,8 @@ class Inputs:
         if self._scaled and not ((self.low == 0).all() and (self.high == 1).all()):
             remarks.notes.append("Scaled the uint8 inputs to [0, 1]; eps and the bounds are in those units.")
 
-    def spans(self, stop: int | None = None) -> Iterator[tuple[int, int]]:
-        stop = self.count if stop is None else min(stop, self.count)
-        return ((start, min(start + self.batch_size, stop)) for start in range(0, stop, self.batch_size))
+    def spans(self) -> Iterator[tuple[int, int]]:
+        return ((start, min(start + self.batch_size, self.count)) for start in range(0, self.count, self.batch_size))
 
     def read(self, start: int, stop: int) -> Tensor:
         rows = self._floats(start, stop)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,14 +16,15 @@ from gradsight.intercept.seeding import seeded
 from gradsight.robustness.classifier import adapt
 from gradsight.robustness.custody import Custody
 from gradsight.robustness.examination import Examination
+from gradsight.robustness.fixed_point import Twin, in_floats
 from gradsight.robustness.forms import check_labels_fit
 from gradsight.robustness.inputs import Inputs
 from gradsight.robustness.ledger import Batch
+from gradsight.robustness.planning import sample_rows
 from gradsight.robustness.result import Remarks, Settings
 from gradsight.robustness.settings import Request
 from gradsight.robustness.sources import open_source
 
-_EXAMINED = 200
 _PROBED = 32
 _VOTES = 15
 
@@ -55,7 +56,8 @@ class Job:
         self._given = source.labels
         self.home = source.device
 
-        for module in (model, getattr(model, "__self__", None)):
+        model, self._twin = in_floats(model, remarks)
+        for module in (model, getattr(model, "__self__", None), self._twin):
             if isinstance(module, nn.Module):
                 custody.take(module)
         self.device = next((tensor.device for tensor in custody.tensors()), source.device)
@@ -79,11 +81,10 @@ class Job:
 
     @cached_property
     def examination(self) -> Examination:
-        spans = list(self.inputs.spans(_EXAMINED))
-        parts = [self.read(*span) for span in spans]
-        labels = [self._labels(part, start) for part, (start, _) in zip(parts, spans, strict=True)]
+        x = torch.cat([self.read(row, row + 1) for row in sample_rows(self.inputs.count, self.inputs.shape)])
         threat, request = self._threat(self.request.radii[-1]), self.request
-        return Examination(self.classifier, torch.cat(parts), torch.cat(labels), threat, request.budget, request.seed)
+        twin = None if self._twin is None else Twin(replace(self.classifier, model=self._twin), self._twin)
+        return Examination(self.classifier, x, threat, request.budget, request.seed, twin)
 
     def read(self, start: int, stop: int) -> Tensor:
         return self.inputs.read(start, stop).to(self.device, self.classifier.dtype)

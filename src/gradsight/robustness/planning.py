@@ -1,5 +1,7 @@
 """Choose how to attack a model: locate its faults, try the repairs that fit them, and check the winner."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,13 +15,14 @@ from gradsight.diagnosis.locating import roughness
 from gradsight.diagnosis.locating.estimators import hidden_places
 from gradsight.diagnosis.locating.inquiry import Fault, Inquiry
 from gradsight.diagnosis.locating.locate import locate
-from gradsight.diagnosis.repair import repairs_for
+from gradsight.diagnosis.locating.roughness import Fidelity
+from gradsight.diagnosis.repairing import repairs_for
 from gradsight.diagnosis.subject import Subject
 from gradsight.diagnosis.tape.graph import Barrier
 from gradsight.diagnosis.tape.softening import divides, follows_its_input
-from gradsight.diagnosis.tape.sweep import Repairs
+from gradsight.diagnosis.tape.sweep import Operation, Repairs
 from gradsight.robustness.effort import Effort
-from gradsight.robustness.exact import exact_bridge
+from gradsight.robustness.exact import with_exact_bridges
 from gradsight.robustness.outcome import Check
 from gradsight.robustness.reach import find_stage
 from gradsight.robustness.scores import Reading, choose_reading, plain_reading
@@ -49,7 +52,6 @@ class Plan:
 
 
 def plan_attack(classifier: Classifier, x: Tensor, threat: Threat, effort: Effort) -> Plan:
-    x = _sample(x)
     if not threat.eps:  # there is no ball to look around in, so take a small one
         threat = replace(threat, eps=0.01 * (float(x.std()) or 1.0))
     subject = Subject(classifier, (x,), parameters=False, nudge=partial(_anywhere_within, threat))
@@ -58,8 +60,7 @@ def plan_attack(classifier: Classifier, x: Tensor, threat: Threat, effort: Effor
     rough, widths = roughness.measure_roughness(inquiry)
     faults += rough
     reading, deepest = choose_reading(inquiry, faults)
-    spans = bridges.span_gaps(inquiry)
-    spans = [replace(each, bridges=(*exact_bridge(subject, each), *each.bridges)) for each in spans]
+    spans = with_exact_bridges(inquiry, faults, bridges.span_gaps(inquiry))
     repairs = repairs_for(located, spans)
     repairs = replace(repairs, widths=widths) if repairs.mended else repairs
 
@@ -103,10 +104,13 @@ def plan_attack(classifier: Classifier, x: Tensor, threat: Threat, effort: Effor
     return Plan(plain, plain_runs, arsenal, faults, suspect, checks, described, located.random, passes)
 
 
-def _sample(x: Tensor) -> Tensor:
-    """Spread over the data, which may be sorted by class. One example is doubled, to show the batch axis."""
-    count = min(_SAMPLE, max(2, _SAMPLE_ELEMENTS // x[0].numel()), max(2, len(x)))
-    return x[torch.linspace(0, len(x) - 1, count).long()]
+def sample_rows(count: int, shape: Sequence[int]) -> list[int]:
+    """The examples to plan on. They are spread over the data, which may be sorted by class.
+
+    A lone example is doubled, to show the batch axis.
+    """
+    taken = max(2, min(_SAMPLE, _SAMPLE_ELEMENTS // math.prod(shape), count))
+    return [row * (count - 1) // (taken - 1) for row in range(taken)]
 
 
 def _anywhere_within(threat: Threat, point: Tensor, generator: torch.Generator) -> Tensor:
@@ -127,8 +131,8 @@ def _has_gradient(plain: View, x: Tensor, threat: Threat) -> bool:
     return True
 
 
-def _variants(base: View, inquiry: Inquiry, spans: list[bridges.Span], widths: dict) -> list[View]:  # type: ignore[type-arg]
-    """Other repairs that might do better: other stand-ins, other temperatures, and a look inside the user's estimators."""
+def _variants(base: View, inquiry: Inquiry, spans: list[bridges.Span], widths: dict[Operation, float]) -> list[View]:
+    """Repairs that might do better: other stand-ins, other surrogates, and a look inside the user's estimators."""
     repairs, variants = base.repairs, []
     for rank in range(1, max((len(each.bridges) for each in spans), default=0)):
         chosen = tuple(each.bridges[min(rank, len(each.bridges) - 1)] for each in spans if each.bridges)
@@ -139,6 +143,8 @@ def _variants(base: View, inquiry: Inquiry, spans: list[bridges.Span], widths: d
     secants = [
         n for n in inquiry.tape.nodes if n.barrier is Barrier.STEP and n.place in repairs.opened and n.facts.elementwise
     ]
+    if any(map(follows_its_input, secants)):
+        variants.append(base.but(f"{base.name}, seeking the next step", seeks_steps=True))
     if repairs.softened or any(not follows_its_input(node) and not divides(node) for node in secants):
         variants += [base.but(f"{base.name}, {word}", temperature=value) for word, value in _TEMPERATURES.items()]
     if repairs.mended and any(value in inquiry.reached for value in inquiry.tape.inputs):
@@ -146,7 +152,7 @@ def _variants(base: View, inquiry: Inquiry, spans: list[bridges.Span], widths: d
     return variants
 
 
-def _fallbacks(best: View, subject: Subject, unfaithful: list, deepest: Reading | None) -> list[View]:  # type: ignore[type-arg]
+def _fallbacks(best: View, subject: Subject, unfaithful: list[Fidelity], deepest: Reading | None) -> list[View]:
     """Repairs that need no rule: bridge each stage whose gradient is no use, or skip what follows the logits."""
     spans = [bridges.span(subject, sink[0], source, sink) for _, source, sink in unfaithful]
     fallbacks = []
@@ -178,7 +184,7 @@ def _misleading_estimators(trial: Trial, base: View, best: View, inquiry: Inquir
     return [Fault.at("estimator", chosen[:1])] if chosen else []
 
 
-def _suspect(inquiry: Inquiry, stages: list) -> Fault:  # type: ignore[type-arg]
+def _suspect(inquiry: Inquiry, stages: list[Fidelity]) -> Fault:
     if not stages:
         return Fault.at("unexplained", [inquiry.tape.outputs[0].node])
     _, _, sink = min(stages, key=lambda stage: stage[0])
@@ -186,9 +192,11 @@ def _suspect(inquiry: Inquiry, stages: list) -> Fault:  # type: ignore[type-arg]
 
 
 def _first_barrier(inquiry: Inquiry, faults: list[Fault]) -> int:
-    hidden = hidden_places(inquiry)
-    inside = [node.index for node in inquiry.tape.nodes if node.place in hidden]
-    return min([*inside, *(node.index for fault in faults for node in fault.nodes[:1])], default=0)
+    """The first node whose output may move in steps. A cut changes no number, and an exit only once it returns."""
+    hidden = {place for place in hidden_places(inquiry) if place.barrier is not Barrier.CUT}
+    inside = [node for node in inquiry.tape.nodes if node.place in hidden]
+    blamed = [node for fault in faults for node in fault.nodes[:1] if node.barrier not in (Barrier.CUT, Barrier.EXIT)]
+    return min((node.index for node in (*inside, *blamed, *(gap[0] for gap in inquiry.gaps))), default=0)
 
 
 def _describe(repairs: Repairs) -> str:

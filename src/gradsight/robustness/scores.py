@@ -1,6 +1,7 @@
 """Scores that an attack can climb: logits from under a softmax, a scale or a rounding."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -105,7 +106,7 @@ def _agrees(scores: Tensor, output: Tensor) -> bool:
 def _fault_of_scale(logits: list[Value]) -> Fault:
     """Blames the operation that widened the gaps most, or the last layer if they came out of it that wide."""
     gaps = [float(_gaps(_as_scores(value.data)).median()) for value in logits]
-    growth = [2.0, *(after / (before or 1.0) for before, after in zip(gaps, gaps[1:], strict=False))]
+    growth = [2.0, *(after / (before or 1.0) for before, after in pairwise(gaps))]
     return Fault.at("scale", [logits[growth.index(max(growth))].node], gap=gaps[-1])
 
 

@@ -20,6 +20,7 @@ Climb = Callable[[Tensor, Tensor, int], Tensor]
 """Attacks rows at their targets for some steps, and returns the margins reached."""
 
 _CHECKED_BLIND = 12
+_FEWEST_TRIED, _WIDENINGS = 4, 3
 _MOST_DIFFERENCED = 4096
 
 
@@ -45,13 +46,13 @@ class Siege:
 
     def run(self) -> dict[str, int]:
         effort, arsenal = self.effort, self.arsenal
-        climbs = [partial(self._climb, view) for view in arsenal.views[: effort.views]]
+        climbs: list[Climb] = [partial(self._climb, view) for view in arsenal.views[: effort.views]]
         if arsenal.stage is not None:
             climbs.insert(0, self._reach)
         wide = effort.reach * (2.0 if arsenal.rough else 1.0)
         self._screen(climbs[0])
         for climb in climbs:
-            self._refine(climb, 0.25 * wide, effort.steps, ranks=3)
+            self._refine_and_widen(climb, 0.25 * wide)
         if arsenal.transfer is not None:
             self._refine(self._transfer, 0.25 * wide, effort.steps, ranks=1)
         for restart in range(effort.restarts):
@@ -88,6 +89,22 @@ class Siege:
     def _refine(self, climb: Climb, within: float, steps: int, ranks: int) -> None:
         for rows, columns in self._near(within, ranks):
             self._attack(climb, rows, columns, steps)
+
+    def _refine_and_widen(self, climb: Climb, within: float) -> None:
+        """A climb that gets much further than the earlier ones on the near misses may reach the far ones too."""
+        misses, columns = self._misses().nan_to_num(torch.inf, torch.inf).min(dim=1)
+        tried, gone = misses < within, self.peaks - self.starts
+        self._refine(climb, within, self.effort.steps, ranks=3)
+        if not self.arsenal.rough or not self.effort.restarts:
+            return
+        rows = ((misses.argsort().argsort() < _FEWEST_TRIED + tried.sum()) & ~tried & misses.isfinite()).nonzero()[:, 0]
+        for _ in range(_WIDENINGS):
+            if len(rows):
+                self._attack(climb, rows, columns[rows], self.effort.steps)
+                tried[rows] = True
+            gains = ((self.peaks - self.starts) / gone).gather(1, columns[:, None])[tried] - 1
+            reach = 1.5 * float(gains.quantile(0.9)) if len(gains) else 0.0
+            rows = ((misses < reach) & ~tried & ~self.search.settled).nonzero()[:, 0]
 
     def _climb(self, view: Callable[[Tensor], Tensor], rows: Tensor, target: Tensor, steps: int) -> Tensor:
         search, usual = self.search, self.search.model

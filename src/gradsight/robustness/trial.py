@@ -43,7 +43,7 @@ class Trial:
 
     def predicts(self, view: View) -> Check:
         """Needs no rule for any operation: a true gradient beats a few blind queries on nearly every example."""
-        guided, blind = self.margins(view), self._search_blind()
+        guided, blind = self.margins(view), self._search_blind(self.threat)
         gained = guided - self.clean
         beaten = int(((guided <= 0) & (blind - guided > 0.1 * gained.abs())).sum())
         passed = beaten <= _BLIND_MAY_WIN * len(self.x) and bool((gained > 0).any() or not (blind > self.clean).any())
@@ -55,18 +55,21 @@ class Trial:
         standing = int((self.margins(view) <= 0).sum())
         doubled = int((self._attack(view, replace(self.threat, eps=2 * self.threat.eps), steps) <= 0).sum())
         unbounded = int((self._attack(view, self._unbounded(), 2 * self.effort.steps, stubborn=True) <= 0).sum())
+        reaches_zero: bool | None = unbounded <= (_TOLERANCE * count if self.random else 0)
+        detail = f"{unbounded} of {count} examples withstood it."
+        if unbounded == count and self._knows_one_class():
+            reaches_zero, detail = None, "The model gave one class to every input tried, so there may be no other."
         return [
-            Check(
-                "An unbounded attack reaches 0%",
-                unbounded <= (_TOLERANCE * count if self.random else 0),
-                f"{unbounded} of {count} examples withstood it.",
-            ),
+            Check("An unbounded attack reaches 0%", reaches_zero, detail),
             Check(
                 "A larger eps never helps the model",
                 doubled <= standing + _TOLERANCE * count,
                 f"Of {count} examples, {standing} withstood a short attack, and {doubled} did at twice the radius.",
             ),
         ]
+
+    def _knows_one_class(self) -> bool:
+        return bool((self.y == self.y[0]).all() and (self._search_blind(self._unbounded()) <= 0).all())
 
     def _unbounded(self) -> Threat:
         low, high = self.threat.limits(self.x)
@@ -90,8 +93,8 @@ class Trial:
             self.passes += search.passes
         return losses.margin(self._scores(search.best), self.y)
 
-    def _search_blind(self) -> Tensor:
-        search = Search(self.judge.model, self.x, self.y, self.threat)
+    def _search_blind(self, threat: Threat) -> Tensor:
+        search = Search(self.judge.model, self.x, self.y, threat)
         climb_square(search, search.open_rows(), min(self.effort.queries, 40))
         self.passes += search.passes
         return losses.margin(self._scores(search.best), self.y)

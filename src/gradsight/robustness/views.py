@@ -8,19 +8,23 @@ from torch import Tensor
 
 from gradsight.attacks.finish import Differenced
 from gradsight.attacks.threat import Threat
-from gradsight.diagnosis.repair import run_repaired
+from gradsight.diagnosis.repairing import run_repaired
 from gradsight.diagnosis.stand_ins import Rearranged
 from gradsight.diagnosis.tape.graph import Key, Node, Tape, Value
 from gradsight.diagnosis.tape.sweep import Repairs
 from gradsight.intercept import Call
 from gradsight.robustness.scores import Reading
+from gradsight.substitute import substitute
 
 Classifier = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class View:
-    """With `relaxed`, the repaired stages are left out of the forward pass too, which gives a model to transfer from."""
+    """`relaxed` leaves the repaired stages out of the forward pass too, which gives a model to transfer from.
+
+    If there is a `deployed` model, it supplies the values, and `classifier` only their gradient.
+    """
 
     name: str
     classifier: Classifier
@@ -28,12 +32,19 @@ class View:
     repairs: Repairs = Repairs()  # noqa: RUF009 (it is immutable)
     tracks_inputs: bool = True
     relaxed: bool = False
+    deployed: Classifier | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         follows_repairs = self.repairs != Repairs() and x.requires_grad
+        inner: list[Tensor] = []
         if self.reading.inner is None and not follows_repairs and not self.relaxed:
-            return self.reading(self.classifier(x))
-        output, inner = self.run(x, [self.reading.inner] if self.reading.inner else [])
+            if self.deployed and not x.requires_grad:
+                return self.reading(self.deployed(x))
+            output = self.classifier(x)
+        else:
+            output, inner = self.run(x, [self.reading.inner] if self.reading.inner else [])
+        if self.deployed:
+            output = substitute(self.deployed(x.detach()), output)
         return self.reading(output, *inner)
 
     def run(self, x: Tensor, keys: list[Key]) -> tuple[Tensor, list[Tensor]]:
@@ -45,14 +56,14 @@ class View:
 
         on_node = _Relaxation(self.repairs, x) if self.relaxed else None
         call = Call(self.classifier, (x,), {})
-        return run_repaired(call, self.repairs, self.tracks_inputs, further=pick, on_node=on_node)  # type: ignore[no-any-return]
+        return run_repaired(call, self.repairs, self.tracks_inputs, further=pick, on_node=on_node)
 
     def but(self, name: str, **changes: object) -> "View":
         return replace(self, name=name, repairs=replace(self.repairs, **changes))  # type: ignore[arg-type]
 
 
 class _Relaxation:
-    """Overwrites, as the model runs, each rounded value with the unrounded one and each bridged batch with its source."""
+    """As the model runs, puts unrounded values in place of rounded ones, and its source in each bridged batch."""
 
     def __init__(self, repairs: Repairs, x: Tensor) -> None:
         self.opened, self.count = repairs.opened, len(x)
@@ -86,4 +97,4 @@ def differenced(view: View, threat: Threat, like: Tensor) -> Classifier:
         ((low + high) / 2).nan_to_num(0.0),
         float(torch.minimum((high - low).min() / 2, low.new_tensor(threat.eps))),
     )
-    return lambda x: Differenced.apply(x, view, step, middle)  # type: ignore[no-any-return]
+    return lambda x: Differenced.apply(x, view, step, middle)

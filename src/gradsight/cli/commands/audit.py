@@ -124,6 +124,8 @@ def command(
             kept = "The same command resumes from the saved batches." if out else "With --out, an audit can resume."
             typer.echo(f"Interrupted. {kept}", err=True)
             raise typer.Exit(INTERRUPTED) from None
+        except Exception as error:
+            raise _blamed_on_the_model(error) from error.__cause__
     _conclude(result, out, per_class, fail_under)
 
 
@@ -138,6 +140,18 @@ def _check_usage(
         raise GradsightError("--eps is missing. Give the attacker's radius, such as --eps 8/255.")
     if fail_under is not None and not 0 <= fail_under <= 1:
         raise GradsightError(f"--fail-under is a fraction from 0 to 1, such as 0.4 for 40%, not {fail_under:g}.")
+
+
+def _blamed_on_the_model(error: Exception) -> Exception:
+    """An error in the user's code gets one line. Any other is a bug, and keeps its traceback."""
+    from gradsight.diagnosis.subject import site_of_error
+    from gradsight.intercept.site import Owner, owner_of
+    from gradsight.loading.messages import cause
+
+    site = site_of_error(error)
+    if isinstance(error, GradsightError) or owner_of(site.file) < Owner.LIBRARY:
+        return error
+    return GradsightError(f"The model failed at {site.file}:{site.line}: {cause(error)}.")
 
 
 def _parse_bound(text: str) -> Any:

@@ -212,7 +212,7 @@ def _mismatch(one: Tensor, other: Tensor) -> float:
 def find_meddlers(inquiry: Inquiry, autograds: Gradients) -> list[Fault]:
     """The tape knows no hooks, and keeps copies of NumPy's memory. They are at fault if autograd disagrees with it."""
     tape = inquiry.tape
-    owners = [*tape.modules.values(), *tape.parameters]
+    owners: list[torch.nn.Module | Tensor] = [*tape.modules.values(), *tape.parameters]
     sites = [*tape.meddlers, *((_site_of(hook), "hook") for owner in owners for hook in backward_hooks_of(owner))]
     if not sites:
         return []

@@ -16,12 +16,16 @@ _WAVES = frozenset(["sin", "cos", "tan"])
 _FAITHFUL = 0.5  # a ReLU keeps 0.6 even when the move dwarfs its input
 _FAITHFUL_STAGE = 0.3
 
+Fidelity = tuple[float, Key, Key]
+"""How well the gradient predicts the stage between two batches, from -1 to 1."""
+
 
 def measure_roughness(inquiry: Inquiry) -> tuple[list[Fault], dict[Operation, float]]:
     """The rough operations, and how far the input of each rough or stepped one moves."""
     subject = inquiry.subject
     here, there = subject.tape(subject.nearby(1)).keyed(), subject.tape(subject.nearby(2)).keyed()
-    rough, moves = [], {}
+    rough: list[Node] = []
+    moves: dict[Operation, float] = {}
     for key, node in inquiry.tape.keyed().items():
         watched = node.barrier is Barrier.STEP or (node.name in _STEEP | _WAVES and inquiry.is_exposed(node))
         if not (watched and node.taint & INPUT and key in here and key in there):
@@ -62,7 +66,7 @@ def bottlenecks(tape: Tape) -> dict[Key, Value]:
     return {key: value for key, value in tape.batches().items() if value in narrow and value.data.is_floating_point()}
 
 
-def stage_fidelities(inquiry: Inquiry, repairs: Repairs) -> list[tuple[float, Key, Key]]:
+def stage_fidelities(inquiry: Inquiry, repairs: Repairs) -> list[Fidelity]:
     """For each stage between bottlenecks, how well its gradient predicts its effect on the output. Needs no rule."""
     subject, keys = inquiry.subject, list(bottlenecks(inquiry.tape))
     here, there = subject.tape(subject.nearby(1)), subject.tape(subject.nearby(2))

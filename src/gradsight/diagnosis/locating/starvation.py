@@ -18,13 +18,14 @@ def find_starvation(
     inquiry: Inquiry, names: Mapping[nn.Parameter, str], faults: list[Fault], dead_ends: Sequence[Node]
 ) -> list[Fault]:
     """Attach starved parameters to the faults that explain them. Returns the further faults that this takes."""
-    tape, further = inquiry.tape, []
+    tape = inquiry.tape
+    further: list[Fault] = []
     starved: list[tuple[list[Value], str | None]] = []
     if tape.inputs and not any(value in inquiry.reached for value in tape.inputs):
         starved.append((tape.inputs, None))
-    for parameter, name in names.items():
+    for parameter in names:
         if tape.parameters.get(parameter) not in inquiry.reached:
-            starved.append(([tape.parameters[parameter]] if parameter in tape.parameters else [], name))
+            starved.append(([tape.parameters[parameter]] if parameter in tape.parameters else [], names[parameter]))
     for values, name in starved:
         below = tape.descendants(values)
         fault = next((f for f in (*faults, *further) if _lies_below(f, below)), None)
@@ -53,7 +54,7 @@ def _lies_below(fault: Fault, below: set[Value]) -> bool:
 def _new_fault(inquiry: Inquiry, below: set[Value], dead_ends: Sequence[Node], name: str | None) -> Fault:
     on_the_way = below & ancestors(inquiry.tape.outputs)
     if not on_the_way:
-        return Fault("unused" if name else "independent", _definition(inquiry.subject.function), "unused")
+        return Fault("unused" if name else "independent", definition_of(inquiry.subject.function), "unused")
     for node in dead_ends:  # the last one comes first
         if any(value in on_the_way and value not in inquiry.reached for value in node.inputs):
             return _dead_end(node)
@@ -84,7 +85,7 @@ def _dead_end(node: Node) -> Fault:
     return Fault.at("dead", [node])
 
 
-def _definition(function: Any) -> Site:
+def definition_of(function: Any) -> Site:
     target = function.forward if isinstance(function, nn.Module) else function
     code = getattr(inspect.unwrap(getattr(target, "func", target)), "__code__", None)
     return Site(code.co_filename, code.co_firstlineno) if code else Site("<unknown>", 0)

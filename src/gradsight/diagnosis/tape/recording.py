@@ -146,7 +146,7 @@ class _Session:
                 return new(cls, data, requires_grad)
             with self.recorder.lock, unobserved():
                 value = self.recorder.value_of(data, self.recorder.site(), reads_numbers=False)
-                parameter = new(cls, data, requires_grad)
+                parameter: Tensor = new(cls, data, requires_grad)
                 self.recorder.detach("Parameter", value, parameter)
             return parameter
 

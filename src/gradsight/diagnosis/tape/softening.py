@@ -12,6 +12,7 @@ from gradsight.rules import active_surrogate
 
 # Secants over several widths add up to a peaked kernel with tails, like a sigmoid's slope.
 _WIDTHS = (0.5, 1.0, 2.0)
+_PULL_OF_NEXT_STEP, _HOLD_OF_LAST_STEP = 0.3, 0.05  # as shares of a step's width
 
 
 def follows_its_input(node: Node) -> bool:
@@ -24,8 +25,17 @@ def divides(node: Node) -> bool:
     return node.name == "floor_divide" or bool(node.call and node.call.kwargs.get("rounding_mode"))
 
 
+def toward_steps(gradient: Tensor, offset: Tensor) -> Tensor:
+    """For an ascent through rounding: favour the values that are about to gain a step, or to lose the one just won.
+
+    `offset` is each value's distance from the middle of its step, from -0.5 to 0.5.
+    """
+    ahead = offset * gradient.sign()
+    return gradient * (((ahead - 0.5) / _PULL_OF_NEXT_STEP).exp() + ((-ahead - 0.5) / _HOLD_OF_LAST_STEP).exp())
+
+
 def pull_soft(
-    node: Node, cotangents: Cotangents, wanted: Sequence[bool], width: float | None, scale: float
+    node: Node, cotangents: Cotangents, wanted: Sequence[bool], width: float | None, scale: float, seeks_steps: bool
 ) -> Cotangents:
     """`width` is how far the node's input can move. Where that is unknown, the input's own spread stands in."""
     gradients: list[Tensor | None] = [None] * len(node.inputs)
@@ -34,6 +44,9 @@ def pull_soft(
         return gradients
     if (chosen := active_surrogate(node.facts.op)) and len(node.inputs) == 1:
         gradients[0] = chosen.vjp(cotangent, node.outputs[0].data, first)
+    elif seeks_steps and follows_its_input(node) and first.shape == cotangent.shape and not _rounds_to_decimals(node):
+        offset = first.to(cotangent.dtype) - node.outputs[0].data.to(cotangent.dtype)
+        gradients[0] = toward_steps(cotangent, offset if node.name == "round" else offset - 0.5 * offset.sign())
     elif follows_its_input(node) or (node.facts.random and first.shape == cotangent.shape):
         gradients[0] = cotangent.sum_to_size(first.shape)
     elif divides(node):
@@ -47,6 +60,10 @@ def pull_soft(
                 slope = _secant(node, position, scale * (width or _spread(value.data)))
                 gradients[position] = (cotangent * slope).sum_to_size(value.data.shape)
     return gradients
+
+
+def _rounds_to_decimals(node: Node) -> bool:
+    return bool(node.call and node.call.kwargs.get("decimals"))
 
 
 def _spread(tensor: Tensor) -> float:

@@ -37,6 +37,7 @@ class Repairs:
     mended: bool = False  # drop NaN and inf, compute in float32 at least, and follow integers
     widths: Mapping[Operation, float] = field(default_factory=dict)
     temperature: float = 1.0
+    seeks_steps: bool = False  # for an ascent alone: see `toward_steps`
 
     def opening(self, places: Collection[Place]) -> "Repairs":
         return replace(self, opened=self.opened | set(places), mended=True)
@@ -120,5 +121,6 @@ def _pull(node: Node, cotangents: Cotangents, wanted: list[bool], repairs: Repai
             return []
         is_open = is_open and is_simple
     if operation in repairs.softened or (node.barrier is Barrier.STEP and is_open):
-        return pull_soft(node, cotangents, wanted, repairs.widths.get(operation), repairs.temperature)
+        width = repairs.widths.get(operation)
+        return pull_soft(node, cotangents, wanted, width, repairs.temperature, repairs.seeks_steps)
     return pull_exact(node, cotangents, wanted, widen=repairs.mended)

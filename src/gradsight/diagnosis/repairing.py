@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from gradsight.diagnosis.bridges import Span, span_gaps
-from gradsight.diagnosis.diagnose import study
+from gradsight.diagnosis.diagnosing import study
 from gradsight.diagnosis.explanations import findings_of
 from gradsight.diagnosis.finding import Finding
 from gradsight.diagnosis.locating.inquiry import size
