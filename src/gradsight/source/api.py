@@ -33,7 +33,7 @@ def grad(
     """The gradient of a function with a scalar result, as a function of the same arguments.
 
     One position in `wrt` gives one gradient and several give a tuple; `preserve_result` appends the value. `optimized`
-    removes dead code, `check_dims` insists on a scalar result, `verbose` prints the code and `jit` compiles it with numba.
+    removes dead code, `check_dims` insists on a scalar result, `verbose` prints the code and `jit` runs it in numba.
     """
     return _derivative("grad", func, wrt, verbose, optimized, preserve_result, check_dims, jit)
 

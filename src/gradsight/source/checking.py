@@ -18,7 +18,7 @@ def _flat(value: Any) -> np.ndarray:
 
 def _random_like(value: Any, rng: np.random.Generator) -> Any:
     def draw(leaf: Any) -> Any:
-        values = rng.standard_normal(ops.shape(leaf))[()]
+        values = np.asarray(rng.standard_normal(ops.shape(leaf)))[()]
         return leaf.new_tensor(values) if hasattr(leaf, "new_tensor") else runtime.zeros(leaf) + values
 
     return runtime.mapped(draw, value)
@@ -73,7 +73,7 @@ def check_gradients(
         for mode, (found, expected) in pairs.items():
             if np.shape(found) != np.shape(expected) or not np.allclose(found, expected, rtol, atol):
                 raise GradsightError(
-                    f"The {mode}-mode derivative of {getattr(func, '__name__', func)} with respect to argument {position} "
+                    f"The {mode}-mode derivative of {getattr(func, '__name__', func)} for argument {position} "
                     f"gives {found} along a random direction, but finite differences give {expected}. Check any rule "
                     "of your own, and that the function is smooth here and computes in float64."
                 )

@@ -49,9 +49,8 @@ def _spelled(value: Any) -> str | None:
         if any(None in part for part in parts):
             return None
         inner = "".join(f"{key}: {item}, " if isinstance(value, dict) else f"{item}, " for key, item in parts)
-        return {list: "[%s]", tuple: "(%s)", dict: "{%s}"}[type(value)] % (
-            inner[:-1] if len(parts) == 1 else inner[:-2]
-        )
+        brackets = {"list": "[%s]", "tuple": "(%s)", "dict": "{%s}"}[type(value).__name__]
+        return brackets % (inner[:-1] if len(parts) == 1 else inner[:-2])
     if isinstance(value, float) and not np.isfinite(value):
         return f"float('{value}')"
     if package_of(value) == "torch" and ops.array_type_of(value) is not None:

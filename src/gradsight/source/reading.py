@@ -71,9 +71,9 @@ def _is_source_of(node: FunctionNode, code: CodeType) -> bool:
 
 def _covers(node: ast.Lambda, code: CodeType) -> bool:
     body = node.body
-    spans = [span for span in code.co_positions() if None not in span and span[2:] != (0, 0)]
+    spans: list[Any] = [span for span in code.co_positions() if None not in span and span[2:] != (0, 0)]
     start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
-    return all(start <= (line, column) and (last, stop) <= end for line, last, column, stop in spans)  # type: ignore[operator]
+    return all(start <= (line, column) and (last, stop) <= end for line, last, column, stop in spans)
 
 
 def _literals(code: CodeType) -> set[Any]:
@@ -110,7 +110,7 @@ def syntax_of(function: FunctionType) -> FunctionNode | None:
     """The definition of `function`. Notebooks and generated code keep theirs in ``linecache``."""
     code = function.__code__
     for _ in range(2):
-        found = [node for node in _functions(text_of(function)) if _is_source_of(node, code)]
+        found: list[FunctionNode] = [node for node in _functions(text_of(function)) if _is_source_of(node, code)]
         if len(found) > 1:  # several lambdas on a line: the innermost that holds all of the bytecode
             found = [node for node in found if isinstance(node, ast.Lambda) and _covers(node, code)][-1:]
         if found and not was_edited(function):

@@ -1,7 +1,7 @@
 """The helpers that generated code calls as ``rt``.
 
-In reverse mode, whatever can change or be shared has a *shadow* that collects its gradient: an array has an array of the
-same layout, a container has a container of shadows, and a number in a container has a `Cell`.
+In reverse mode, whatever can change or be shared has a *shadow* that collects its gradient: an array has an array of
+the same layout, a container has a container of shadows, and a number in a container has a `Cell`.
 
 Higher orders transform these functions too, so those that handle gradients keep to the supported language.
 """
@@ -245,9 +245,8 @@ def check_apart(changed: Any, others: Any) -> None:
 def check_ranks(**expected: tuple[Any, int]) -> None:
     for name, (value, rank) in expected.items():
         if getattr(value, "ndim", None if isinstance(value, list | tuple | dict) else 0) != rank:
-            refuse(
-                f"This code was derived for {name} as {f'an array of rank {rank}' if rank else 'a number'}. Derive it again."
-            )
+            kind = f"an array of rank {rank}" if rank else "a number"
+            refuse(f"This code was derived for {name} as {kind}. Derive it again.")
 
 
 def _promoted(x: Any) -> Any:
@@ -324,7 +323,3 @@ def order(keys: list[Any], reverse: bool) -> list[int]:
 
 def place_of_extreme(keys: list[Any], largest: bool) -> int:
     return (max if largest else min)(range(len(keys)), key=keys.__getitem__)
-
-
-def size(shape: tuple[int, ...]) -> int:
-    return math.prod(shape)

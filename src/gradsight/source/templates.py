@@ -45,7 +45,7 @@ def _register(function: Callable[..., Any], mode: str) -> Callable[[Template], T
 
 
 def adjoint(function: Callable[..., Any]) -> Callable[[Template], Template]:
-    """Register the reverse-mode rule of `function`: ``def rule(y, x): d[x] = ... d[y] ...``, where ``y = function(x)``."""
+    """Register the reverse-mode rule of ``y = function(x)``: ``def rule(y, x): d[x] = ... d[y] ...``."""
     return _register(function, "reverse")
 
 

@@ -53,7 +53,7 @@ class _Flow:
 
     def size(self) -> int:
         facts = self.facts
-        sets = [*facts.variables.values(), facts.mutated, facts.carrying, facts.mirrored, facts.reached]
+        sets: list[set[Any]] = [*facts.variables.values(), facts.mutated, facts.carrying, facts.mirrored, facts.reached]
         return sum(map(len, sets)) + sum(len(each) for fields in facts.heap.values() for each in fields.values())
 
     def solve(self) -> None:
@@ -150,7 +150,9 @@ class _Flow:
             facts.mutated.add(value.site)
             facts.heap[value.site][ANY] |= added
         if statement.returns == "element":
-            return facts.elements(receivers, _key(Index(args[1:2])) if ".get(" in statement.template else ANY) | added
+            return (
+                facts.elements(receivers, _key(Index([*args[1:2]])) if ".get(" in statement.template else ANY) | added
+            )
         if not statement.returns:
             return {Value("other", constant=None)}
         facts.heap[statement][ANY] |= added
@@ -227,7 +229,7 @@ class _Flow:
                 found.add(Value(value.kind, statement))
             if value.kind in ("array", "number"):
                 ranks = results.indexed_ranks(facts, value.rank or None, index)
-                for site in {"basic": [value.site], "fancy": [statement], "either": [value.site, statement]}[how]:
+                for site in [value.site] * (how != "fancy") + [statement] * (how != "basic"):
                     found |= results.numeric(facts, site or statement, ranks, value.dtype, active)
             elif value.kind == "other":
                 found |= {Value("unknown", statement)} if value.constant is not None else set()

@@ -14,8 +14,8 @@ from gradsight.source.ir import NONE, Atom, Const, Index, Var, known
 
 Rank = int | None
 _HIGHEST_RANK = 8
-_SAME_RANK = """copy copy_as cast_like transpose swapaxes moveaxis flip roll asarray zeros_like indicator softmax log_softmax inv
-cholesky cofactors eigenvectors orthonormal singular_vectors"""
+_SAME_RANK = """copy copy_as cast_like transpose swapaxes moveaxis flip roll asarray zeros_like indicator
+softmax log_softmax inv cholesky cofactors eigenvectors orthonormal singular_vectors"""
 _KEEPS_INTEGERS = (
     "add subtract multiply floor_divide remainder negative abs maximum minimum sum max min prod clip where"
 )
@@ -130,7 +130,7 @@ def shape_tuple(facts: Facts, site: Hashable, ranks: set[Rank]) -> Values:
 
 
 def _instance_of(value: Value, classes: tuple[type, ...]) -> set[bool]:
-    exact = {"list": list, "tuple": tuple, "dict": dict}.get(value.kind)
+    exact: type | None = {"list": list, "tuple": tuple, "dict": dict}.get(value.kind)
     exact = np.ndarray if value.kind == "array" and value.rank else exact
     if exact is not None:
         maybe = any(issubclass(each, exact) and each is not runtime.Cell for each in classes)
@@ -187,7 +187,7 @@ def described(facts: Facts, result: str, site: Hashable, args: list[Atom], named
     }
     if result not in arrays:
         return {BOOL if result == "isinstance" else Value("unknown", site)}
-    rank_set = {None} if named.keys() & {"shape", "ndmin"} else {rank or None for rank in arrays[result]}
+    rank_set = {None if named.keys() & {"shape", "ndmin"} else rank or None for rank in arrays[result]}
     return numeric(facts, site, rank_set, _made_dtype(facts, result, args, named))
 
 

@@ -1,6 +1,7 @@
 """The functions of Python, NumPy and other libraries, in terms of the vocabulary.
 
-An *equivalent* is never called. It is inlined and differentiated like a user's helper, so it keeps to the supported language.
+An *equivalent* is never called. It is inlined and differentiated like a user's helper, so it keeps to the
+supported language.
 """
 
 from gradsight.source.library import algebra as algebra

@@ -279,7 +279,7 @@ def hsplit(x: Array, indices_or_sections: Any) -> Any:
 
 
 @equivalent(np.pad, result="array")
-def pad(x: Array, pad_width: Any, mode: str = "constant", constant_values: Any = None) -> Array:
+def pad(x: Array, pad_width: Any, mode: Any = "constant", constant_values: Any = None) -> Array:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         unsupported("this mode of np.pad")
     padded = ops.gather(x, np.pad(ops.numbered(ops.shape(x)), pad_width, mode))
@@ -303,7 +303,7 @@ def diag(x: Array, k: int = 0) -> Array:
 
 
 @equivalent(np.meshgrid)
-def meshgrid(*axes: Array, indexing: str = "xy") -> Any:
+def meshgrid(*axes: Array, indexing: Any = "xy") -> Any:
     numbers = np.meshgrid(*[ops.numbered(ops.shape(x)) for x in axes], indexing=indexing)
     return [ops.gather(x, each) for x, each in zip(axes, numbers, strict=True)]
 

@@ -1,4 +1,4 @@
-"""What is known about library functions: which are operations, which can be written with them, and which are constant."""
+"""What is known about library functions: which are operations, which are made of them, and which are constant."""
 
 import sys
 from collections.abc import Callable
@@ -38,11 +38,12 @@ class Effects(NamedTuple):
 
 UNLISTED = Entry()
 ENTRIES: dict[Any, Entry] = {}
-_PLUGINS = {"torch": "pytorch", "tensorflow": "tensorflow", "scipy.special": "special", "scipy.linalg": "solvers"}
-_VIEWS = """array asarray asanyarray ascontiguousarray asfortranarray atleast_1d atleast_2d atleast_3d split array_split
-hsplit vsplit dsplit unstack reshape ravel squeeze diag diagonal rot90 flip flipud fliplr broadcast_arrays real imag
-require sliding_window_view as_strided trim_zeros nditer rollaxis matrix_transpose transpose einsum frombuffer from_numpy
-as_tensor view T mT flat astype numpy detach data permute unsqueeze expand flatten contiguous to t"""
+_PLUGINS = {"torch": "pytorch", "tensorflow": "tensorflow", "scipy.special": "special"}
+_VIEWS = """array asarray asanyarray ascontiguousarray asfortranarray atleast_1d atleast_2d atleast_3d split
+array_split hsplit vsplit dsplit unstack reshape ravel squeeze diag diagonal rot90 flip flipud fliplr broadcast_arrays
+real imag require sliding_window_view as_strided trim_zeros nditer rollaxis matrix_transpose transpose einsum
+frombuffer from_numpy as_tensor view T mT flat astype numpy detach data permute unsqueeze expand flatten contiguous to
+t"""
 _MUTATORS = "shuffle copyto put place putmask put_along_axis fill_diagonal at setitem setattr resize itemset"
 _MUTATING_METHODS = f"{_MUTATORS} sort fill partition remove"
 _CONSTANT_METHODS = {

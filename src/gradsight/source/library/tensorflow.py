@@ -9,8 +9,8 @@ from gradsight import ops
 from gradsight.ops import Array, Axis, Pair, Shape
 from gradsight.source import equivalent, register_array_type
 
-_ELEMENTWISE = """exp expm1 log log1p sin cos tan sinh cosh tanh sqrt rsqrt square reciprocal negative abs sign round floor
-ceil erf sigmoid softplus add subtract multiply divide pow maximum minimum"""
+_ELEMENTWISE = """exp expm1 log log1p sin cos tan sinh cosh tanh sqrt rsqrt square reciprocal negative abs sign round
+floor ceil erf sigmoid softplus add subtract multiply divide pow maximum minimum"""
 _REDUCTIONS = {"sum": tf.reduce_sum, "mean": tf.reduce_mean, "max": tf.reduce_max, "min": tf.reduce_min}
 
 
@@ -173,7 +173,7 @@ def conv2d_filter(input: Array, filter_sizes: Any, out_backprop: Array, strides:
 
 
 def _pooled(x: Array, ksize: Any, strides: Any, padding: str, fill: float) -> Array:
-    """The windows of an NHWC tensor. "SAME" may pad one side more, so both get the most and windows are picked after."""
+    """The windows of an NHWC tensor. "SAME" may pad one side more, so both get the most, and some are cut."""
     kernel, stride = _four(ksize)[1:3], _four(strides)[1:3]
     x = ops.transpose(x, (0, 3, 1, 2))
     if padding == "VALID":

@@ -58,7 +58,7 @@ class Lowering(Statements):
         if value is next and node.args and isinstance(node.args[0], ast.Name):  # takes one item, and leaves the rest
             return self.call(function, [self.lookup(node.args[0].id), *map(self.expression, node.args[1:])])
         args, starred = self.spread(node.args)
-        named = {}
+        named: Named = {}
         for keyword in node.keywords:
             given = self.expression(keyword.value)
             named.update({keyword.arg: given} if keyword.arg else self._keywords(given, value, len(args), named))
@@ -350,7 +350,7 @@ class Lowering(Statements):
             keywords.fields = extra
         return bound
 
-    def inline(self, function: FunctionType | Closure, args: list[Atom], named: Named) -> Atom:
+    def inline(self, function: Any, args: list[Atom], named: Named) -> Atom:
         node = function.node if isinstance(function, Closure) else syntax_of(function)
         if node is None:
             name = getattr(function, "__name__", "")

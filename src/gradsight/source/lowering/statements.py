@@ -179,7 +179,9 @@ class Statements(Expressions):
         if type(node.op) in BITWISE:
             old = base if index is None else self.add(ir.Item(self.line, self.temporary(), [base], index))
             new = self.run(getattr(operator, f"i{BITWISE[type(node.op)][0]}"), old, self.expression(node.value))
-            return self.assign(place, new) if index is None else self.add(ir.Store(self.line, None, [base, new], index))
+            if index is None:
+                return self.assign(place, new)
+            return self.add(ir.Store(self.line, None, [base, new], index))
         args, op = [base, self.expression(node.value)], ARITHMETIC[type(node.op)]
         if isinstance(place, ast.Subscript):
             return self.add(ir.Update(self.line, None, args, op, index))

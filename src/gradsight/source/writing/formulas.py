@@ -40,7 +40,7 @@ def _parse(text: str) -> ast.expr:
 
 def _literal(node: ast.AST) -> Any:
     try:
-        return ast.literal_eval(node)  # type: ignore[arg-type]
+        return ast.literal_eval(node)
     except (ValueError, TypeError):
         return _NOT_LITERAL
 

@@ -5,7 +5,7 @@ it is known what the backward pass reads.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from gradsight import ops
 from gradsight.source import ir
@@ -220,7 +220,7 @@ class ReverseWriter(Adjoints):
         taken = test.text if plain else self.save("true", test, f"bool({test.text})")
         variables = {variable: None for *_, live in sides for variable in live}
         for header, (forward, backward, self.live) in zip((f"if {taken}:", "else:"), sides, strict=True):
-            backward += self.apart(lambda: [self.provide(variable) for variable in variables])[1]
+            backward += self.apart(lambda: self._provide_all(variables))[1]
             number = next(_BLOCKS)
             self.forward += indented(header, forward + [f"__push__({number})"] * self.taped)
             self.backward += indented(header, [f"__pop__({number})"] * self.taped + backward)
@@ -244,7 +244,7 @@ class ReverseWriter(Adjoints):
         before, outermost, self.taped = dict(self.live), not self.taped, True
         carries, undone = self.block(loop.carries)
         forward, backward = self.block(loop.body)
-        backward += self.apart(lambda: [self.provide(variable) for variable in carried])[1]
+        backward += self.apart(lambda: self._provide_all(carried))[1]
         self.live, self.taped = before, not outermost
         joined = {name for x in loop.carries if x.target for name in (x.target.text, self.d(x.target))}
         assignments = [line for line in carries if line.partition(" = ")[0] in joined]
@@ -254,6 +254,10 @@ class ReverseWriter(Adjoints):
         undone = [line for line in undone if not line.startswith("__undo__")]
         self.backward.append(note(loop.line.text, backward=True))
         self.backward += indented(f"while __rounds__({outermost}):", [f"__pop__({number})", *undone, *backward])
+
+    def _provide_all(self, variables: Iterable[Var]) -> None:
+        for variable in variables:
+            self.provide(variable)
 
     def _has_adjoint(self, variable: Var) -> bool:
         return self.facts.tracked(variable) and not self.has_shadow(variable)

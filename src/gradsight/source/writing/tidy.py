@@ -1,4 +1,4 @@
-"""Making generated code short and readable: dead code goes, intermediate results are folded in, notes become comments."""
+"""Making generated code readable: dead code goes, intermediate results are folded in, notes become comments."""
 
 import ast
 import re

@@ -173,7 +173,7 @@ class Writer:
         return [] if loop.stop is ir.FALSE else indented(f"if {loop.stop.text}:", ["break"])
 
     def snippet(self, snippet: ir.Snippet, names: dict[str, str], derivatives: dict[str, str]) -> Lines:
-        """A user's code with its variables renamed. Those that it assigns get new names, so that ours stay as they are."""
+        """A user's code with its variables renamed. Those that it assigns get new names, to leave ours alone."""
         body = copy.deepcopy(snippet.body)
         nodes = [node for statement in body for node in ast.walk(statement)]
         own = {name: self.namespace.fresh(name) for name in assigned_names(nodes)}
