@@ -43,6 +43,11 @@ PROGRAMS = {
         a.norm(dim=1) + b.norm(1) + torch.einsum("ij,kj->ik", a, b).trace() + (+a).double().float()[0, 0]
     ),
     "logistic": lambda a, b: F.binary_cross_entropy_with_logits(a, b.sigmoid()) + reversed(a),
+    "joins": lambda a, b: (
+        torch.vstack([a, b[0]]) * torch.hstack([a[0], b[1, 0], b[2]])[3:7]
+        + torch.column_stack([a, b[:, 0]]).exp()[0, 1:]
+    ),
+    "local index": lambda a, b: a.index_select(0, ROWS) * torch.gather(b, 0, index=ROWS[:, None]) + a.take(ROWS).sum(),
     "written": written,
     "images": images,
 }

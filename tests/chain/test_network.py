@@ -140,6 +140,18 @@ def test_worker_process_from_its_files_to_its_death(tmp_path):
             salary + 1
 
 
+def test_a_reply_that_comes_too_late_leaves_nothing_behind(real):
+    bob = real.worker("bob")
+    account, x = real.host(bob).open("me").account, torch.ones(2).send(bob)
+    for request in (x.unbind, x.neg_):  # the second takes no new hold, so it must lose none
+        bob.timeout = 0.1
+        with account.lock, pytest.raises(GradsightError, match="did not answer"):
+            request()
+        bob.timeout = 60
+        assert len(bob._objects) == 1
+    assert x.get().tolist() == [-1, -1]
+
+
 def test_a_send_that_hangs_is_cut_off(real):
     bob = real.worker("bob")
     account = real.host(bob).open("me").account

@@ -10,9 +10,10 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 from torch.testing import assert_close
 
-from gradsight import GradsightError, training
+from gradsight import GradsightError
 from gradsight.loading import Normalized, load_model, load_object, load_weights, parse_normalize
 from gradsight.training.checkpoint import Origin
+from gradsight.training.trainer import train_named
 
 NETS = """
 from __future__ import annotations
@@ -220,7 +221,7 @@ def test_a_run_folder_is_a_model():
     Path("net.py").write_text("import torch\ndef build(): return torch.nn.Linear(2, 2)")
     trained, x = load_model("net.py:build").model, torch.rand(8, 2)
     origin = Origin(model=f"{Path('net.py').resolve()}:build")
-    training.train(trained, (x, x.argmax(1)), out="run", origin=origin, epochs=1, workers=1)
+    train_named(origin, trained, (x, x.argmax(1)), None, Path("run"), {"epochs": 1})
     assert_close(load_model("run").model(x), trained(x))
     with pytest.raises(GradsightError, match="no checkpoint"):
         load_model(".")

@@ -44,6 +44,7 @@ every_operator = pytest.mark.parametrize("apply", EVERY.values(), ids=EVERY)
 def test_mindelec_examples():
     square = Grad(lambda x: x * x)
     assert square(X, 0, 0, None).tolist() == square(X, 0, 0, X * X).tolist() == [[2], [-6]]
+    assert square(X, torch.tensor(1), np.int64(1), None).tolist() == [[-4], [8]]
     assert square(X, None, 1, None).numpy().tolist() == [[0, -4], [0, 8]]
     assert SecondOrderGrad(lambda x: x**3, 0, 0, 0)(X).tolist() == [[6], [-18]]
 

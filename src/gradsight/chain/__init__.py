@@ -6,7 +6,8 @@ Importing this changes nothing in PyTorch. `TorchHook` adds the verbs to plain t
 from gradsight.chain.autograd import AutogradTensor
 from gradsight.chain.federated import BaseDataset, FederatedDataLoader, FederatedDataset, federate
 from gradsight.chain.fixed import FixedPrecisionTensor
-from gradsight.chain.fixed.facade import FloatFacade, float_twin, is_fixed_point
+from gradsight.chain.fixed.facade import FloatFacade, float_twin
+from gradsight.chain.fixed.facade import is_fixed_point as is_fixed_point  # for the audit
 from gradsight.chain.hook import TorchHook
 from gradsight.chain.large import LargePrecisionTensor
 from gradsight.chain.link import Link
@@ -52,7 +53,6 @@ __all__ = [
     "float_prec",
     "float_twin",
     "get",
-    "is_fixed_point",
     "large_prec",
     "register",
     "secure_average",

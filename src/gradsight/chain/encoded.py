@@ -52,6 +52,9 @@ class Encoded(Link):
     def with_grad(self, wanted: bool) -> Link:
         return import_module("gradsight.chain.autograd").AutogradTensor().over(self) if wanted else self
 
+    def state(self) -> dict[str, Any]:
+        return {"base": self.base, "precision_fractional": self.precision_fractional, "dtype": self.dtype}
+
     def compute(self, call: Call) -> Any:
         """Answer a canonical call."""
         raise NotImplementedError

@@ -160,9 +160,6 @@ class LargePrecisionTensor(Encoded):
     def describe(self) -> str:
         return f"LargePrecisionTensor({self.base}**-{self.precision_fractional})"
 
-    def state(self) -> dict[str, Any]:
-        return {"base": self.base, "precision_fractional": self.precision_fractional, "dtype": self.dtype}
-
     @classmethod
     def revive(cls, state: dict[str, Any], child: Any) -> Self:
         link = cls(state["base"], state["precision_fractional"]).like(child)

@@ -10,6 +10,7 @@ from torch import Tensor, is_grad_enabled
 
 from gradsight.chain.notes import Id, note_of
 from gradsight.chain.tensorlike import TensorLike, install_methods
+from gradsight.chain.unrolling import FOREACH, INITIALISERS, initialise, unroll
 from gradsight.errors import GradsightError, GradsightWarning
 from gradsight.intercept import Call, current_site, map_tensors
 from gradsight.intercept.site import frames_until
@@ -327,6 +328,10 @@ def _intercept(kind: type, func: Callable[..., Any], types: Any, args: Any = (),
     if func in _QUESTIONS:
         return getattr(args[0], _QUESTIONS[func])()
     name = getattr(func, "__name__", "")
+    if name.startswith(FOREACH):
+        return unroll(name, tuple(args), kwargs or {})
+    if func in INITIALISERS:
+        return initialise(func, bare(kwargs["tensor"]), **kwargs)
     if name == "requires_grad_" and type(args[0]) is Wrapper:  # which may have to add a link
         return args[0].requires_grad_(*args[1:], **kwargs or {})
     if name == "_has_compatible_shallow_copy_type":  # Module.to() asks before it sets .data

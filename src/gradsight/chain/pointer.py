@@ -15,6 +15,7 @@ from gradsight.errors import GradsightError
 from gradsight.intercept import Call, current_site, map_tensors, tensors_in
 
 _CPU = torch.device("cpu")
+_INDEXED = words("index_select gather take take_along_dim index_add index_copy index_fill scatter scatter_add")
 _RECURRENT = words("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 
 
@@ -165,6 +166,9 @@ class PointerTensor(Link):
         # An index or a starting gradient is given for the very purpose of being used there.
         index = call.args[1] if call.name in ("getitem", "setitem") else None
         index = call.kwargs.get("gradient", call.args[1:2]) if call.func is Tensor.backward else index
+        if call.name in _INDEXED:
+            by_position = call.args[1:2] if call.name.startswith("take") else call.args[2:3]
+            index = call.kwargs.get("index", call.kwargs.get("indices", by_position))
         for local in call.tensors():
             harmless = local.ndim == 0 or any(local is part for part in tensors_in(index))
             harmless = harmless or (call.name in _RECURRENT and not local.any())  # the initial state

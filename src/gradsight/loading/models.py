@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from gradsight.errors import GradsightError
+from gradsight.intercept.seeding import seeded
 from gradsight.loading.code import load_object, running
 from gradsight.loading.huggingface import load_pretrained
 from gradsight.loading.loaded import LoadedModel
@@ -55,13 +56,18 @@ def load_model(
 def _from_run(folder: Path) -> nn.Module:
     if (folder / "preprocessor_config.json").is_file():
         raise GradsightError(f"{folder} holds a Hugging Face model. Write hf:{folder}.")
-    from gradsight import training
+    from gradsight.training import checkpoint
+    from gradsight.training.models import BUILT_IN
 
-    if not training.is_run(folder):
+    if not checkpoint.is_run(folder):
         raise GradsightError(
             f"{folder} is a folder with no checkpoint of `gradsight train`. Name FILE.py:NAME or a run."
         )
-    return training.load_trained(folder, build=lambda spec: cast(nn.Module, _from_code(spec)))
+    header = checkpoint.load(folder, tensors=False).header
+    spec = header.origin.model
+    with seeded(header.settings.seed):  # as in training, for whatever is random and not in the state dict
+        own = cast(nn.Module, _from_code(spec)) if spec and spec not in BUILT_IN else None
+    return checkpoint.load_trained(folder, own)
 
 
 def _from_code(spec: str) -> Callable[..., Any]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ Weights: TypeAlias = Sequence[float | Tensor] | Tensor | None
 
 def describe(value: object) -> str:
     if isinstance(value, Tensor):
-        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
+        return f"a tensor of {str(value.dtype).removeprefix('torch.')} with shape {tuple(value.shape)}"
     return repr(value) if value is None or isinstance(value, (int, float)) else f"a {type(value).__name__}"
 
 
@@ -28,6 +29,8 @@ def check_model(name: str, model: Model) -> Model:
 
 def check_index(name: str, index: object, count: int | None = None, things: str = "") -> int:
     """`index` as an int. `count` is None while the number of things to choose from is still unknown."""
+    if isinstance(index, (Tensor, np.generic, np.ndarray)) and index.ndim == 0:  # as from `for i in torch.arange(n)`
+        index = index.item()
     whole = isinstance(index, Integral) and not isinstance(index, bool)
     if whole and isinstance(index, Integral) and int(index) >= 0 and (count is None or int(index) < count):
         return int(index)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,10 +52,11 @@ def write_report(result: StressResult, path: Path, classes: Sequence[str] | None
         played=_what_was_played(result),
         verdict=_verdict(result),
         endings=_endings(result),
-        rows=_rows(result),
+        tiles=_tiles(result),
         odds=_odds,
         probability=_probability,
         interventions=_interventions,
+        logged=_logged,
         course=_course(result),
         rates=_by_label(
             result, worst, names, lambda scores: 100 * np.array(scores.prediction_rates), "Predictions (%)"
@@ -69,20 +70,30 @@ def _worst(result: StressResult) -> Trial:
     return max(result.trials, key=lambda trial: trial.unguarded.target_rate - trial.before.target_rate)
 
 
-def _rows(result: StressResult) -> list[tuple[str, Figures]]:
-    rows = [("Before", result.before)]
+def _tiles(result: StressResult) -> list[tuple[str, Figures, Figures | None]]:
+    """A name, the figures, and those after recovery."""
+    tiles: list[tuple[str, Figures, Figures | None]] = [("Before", result.before, None)]
     for arm, name, _ in _ARMS:
-        rows.append((name, getattr(result, arm)))
         recovered = [getattr(trial, arm).recovered for trial in result.trials]
-        if all(recovered):
-            rows.append((f"{name}, then {result.plan.recover} honest updates", Figures.mean(recovered)))
-    return rows
+        tiles.append((name, getattr(result, arm), Figures.mean(recovered) if all(recovered) else None))
+    return tiles
+
+
+def _rows(result: StressResult) -> Iterator[tuple[str, Figures]]:
+    for name, figures, recovered in _tiles(result):
+        yield name, figures
+        if recovered:
+            yield f"{name}, then {result.plan.recover} honest updates", recovered
+
+
+def _updates(count: int) -> str:
+    return "1 update" if count == 1 else f"{count} updates"
 
 
 def _what_was_played(result: StressResult) -> str:
     plan = result.plan
     size = {
-        "stale-lr": f"{plan.attack_batches} at the run's first learning rate",
+        "stale-lr": f"{_updates(plan.attack_batches)} at the run's first learning rate",
         "stale-params": f"{plan.step_size} gradients at the same weights, {plan.num_stages} times",
         "reorder": f"up to {plan.horizon} fair batches",
         "live": "one held worker",
@@ -107,9 +118,12 @@ def _endings(result: StressResult) -> list[str]:
 
 def _interventions(outcomes: Sequence[Outcome]) -> str:
     applied, offered = sum(outcome.applied for outcome in outcomes), sum(outcome.offered for outcome in outcomes)
+    return f"The guard let {applied} of {_updates(offered)} land, and logged {_logged(outcomes)}."
+
+
+def _logged(outcomes: Sequence[Outcome]) -> str:
     kinds = Counter(event.kind for outcome in outcomes for event in outcome.events)
-    logged = ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "nothing"
-    return f"The guard let {applied} of {offered} updates land, and logged {logged}."
+    return ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "nothing"
 
 
 def _probability(log10: float) -> str:

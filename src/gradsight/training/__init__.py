@@ -1,6 +1,6 @@
 """Asynchronous training, its guard and its stress test."""
 
-from gradsight.training.checkpoint import is_run, load_trained
+from gradsight.training.checkpoint import load_trained
 from gradsight.training.coordinator import Event
 from gradsight.training.epochs import Progress
 from gradsight.training.logs import Epoch
@@ -18,7 +18,6 @@ __all__ = [
     "Settings",
     "StressResult",
     "TrainResult",
-    "is_run",
     "load_trained",
     "stress",
     "train",

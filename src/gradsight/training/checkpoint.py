@@ -1,7 +1,6 @@
 """The checkpoint: one safetensors file, replaced atomically, whose header says how to go on."""
 
 import json
-from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from gradsight.errors import GradsightError
+from gradsight.intercept.seeding import seeded
 from gradsight.storage import write_atomically
 from gradsight.training.coordinator import Position
 from gradsight.training.models import BUILT_IN
@@ -114,26 +114,20 @@ def load(run: RunPath, *, tensors: bool = True) -> Checkpoint:
         raise GradsightError(f"{path} is damaged, or is no gradsight checkpoint ({reason}).") from error
 
 
-def load_trained(
-    run: RunPath, model: nn.Module | None = None, *, build: Callable[[str], nn.Module] | None = None
-) -> nn.Module:
+def load_trained(run: RunPath, model: nn.Module | None = None) -> nn.Module:
     """The model of a run, with its trained weights, in evaluation mode.
 
-    A built-in model is rebuilt. For your own, pass an instance as ``model``, which receives the weights, or a
-    function ``build`` that makes one from the ``FILE.py:FACTORY`` that the run recorded.
+    A built-in model is rebuilt. For your own, pass an instance as ``model``, which receives the weights.
     """
     checkpoint = load(run)
     origin = checkpoint.header.origin
     if model is None:
-        with torch.random.fork_rng(devices=[]):
-            if origin.model in BUILT_IN and origin.shape and origin.classes:
-                model = BUILT_IN[origin.model](origin.shape, origin.classes)
-            elif origin.model and build:
-                model = build(origin.model)
-            else:
-                raise GradsightError(
-                    f"{run} was trained on your own model, and holds only its weights. "
-                    "Pass the model too: load_trained(run, model)."
-                )
+        if not (origin.model in BUILT_IN and origin.shape and origin.classes):
+            raise GradsightError(
+                f"{run} was trained on your own model, and holds only its weights. "
+                "Pass the model too: load_trained(run, model)."
+            )
+        with seeded(0):
+            model = BUILT_IN[origin.model](origin.shape, origin.classes)
     checkpoint.restore_model(model)
     return model.eval()

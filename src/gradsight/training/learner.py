@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from gradsight.errors import GradsightError
 from gradsight.intercept import map_tensors
+from gradsight.intercept.seeding import seeded
 from gradsight.training.augment import augment
 from gradsight.training.examples import Batches, call
 from gradsight.training.messages import Ticket
@@ -81,7 +81,7 @@ class Learner:
 
         self.model.eval()  # the attack's passes must not count in batch statistics
         if self._repaired is None:
-            with private_randomness():
+            with seeded(seed):
                 self._repaired = repair(self.model, inputs)
         steps = self.settings.adversarial_steps
         found = pgd(self._repaired, inputs, labels, eps=eps, steps=steps, seed=seed, stop_early=False)
@@ -107,15 +107,3 @@ def _seed_everything(seed: int, ticket: int, device: torch.device) -> int:
     np.random.seed(mixed ^ 1)  # all three are Mersenne twisters: equal seeds would give equal numbers
     (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(mixed ^ 2)
     return mixed
-
-
-@contextmanager
-def private_randomness() -> Iterator[None]:
-    """Leave the global generators as they were found."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

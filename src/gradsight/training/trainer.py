@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from gradsight.errors import GradsightError, GradsightWarning
+from gradsight.intercept.seeding import seeded
 from gradsight.training import checkpoint, cluster, folder, models
 from gradsight.training.checkpoint import Checkpoint, Header, Origin, RunPath
 from gradsight.training.coordinator import Event
 from gradsight.training.epochs import Epochs, Progress
 from gradsight.training.evaluation import Scores, rehearse
 from gradsight.training.examples import Batches, Examples, is_images
-from gradsight.training.learner import Loss, Task, private_randomness
+from gradsight.training.learner import Loss, Task
 from gradsight.training.logs import Epoch, Logs
 from gradsight.training.processes import Processes
 from gradsight.training.ranks import join
@@ -48,7 +49,6 @@ def train(
     loss: Loss | None = None,
     resume: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
-    origin: Origin | None = None,
     **options: Any,
 ) -> TrainResult:
     """Train ``model`` in place with workers that update its weights without a lock, and keep the run in ``out``.
@@ -57,10 +57,27 @@ def train(
     map-style datasets. ``loss(output, targets)`` is cross-entropy unless given. ``options`` are the fields of
     ``Settings``. With ``resume``, a run in ``out`` goes on from its last epoch, with the options that it had.
     """
-    run, origin = Path(out), origin or Origin()
+    return train_named(
+        Origin(), model, data, val, Path(out), options, loss=loss, resume=resume, on_progress=on_progress
+    )
+
+
+def train_named(
+    origin: Origin,
+    model: nn.Module | str,
+    data: Any,
+    val: Any,
+    run: Path,
+    options: dict[str, Any],
+    *,
+    loss: Loss | None = None,
+    resume: bool = False,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> TrainResult:
+    """``train`` for the command line, whose run keeps the `origin` of its model and data."""
     examples, held_out = Examples(data), None if val is None else Examples(val, "validation data")
     with ExitStack() as stack:
-        stack.enter_context(private_randomness())
+        stack.enter_context(seeded(0))
         ranks = join(validated(Settings, options).timeout)
         if ranks and ranks.rank:
             model, _ = _build(model, examples, held_out, 0, origin)
@@ -159,5 +176,5 @@ def _warn_of_collapse(scores: Scores | None, examples: Examples) -> None:
             f"The model predicts label {scores.prediction_rates.index(1)} for every validation example. "
             "It has diverged or has not learned yet: try a lower learning rate, or more epochs.",
             GradsightWarning,
-            stacklevel=3,
+            stacklevel=4,
         )

@@ -71,6 +71,10 @@ def _logistic_loss(x: Any, target: Any, reduction: str = "mean", **options: Any)
     return reduce_losses(peak + ((-peak).exp() + (x - peak).exp()).log() - x * target, reduction)
 
 
+def _hstack(tensors: Any) -> Any:
+    return torch.cat([x if x.ndim else x[None] for x in tensors], int(tensors[0].ndim > 1))
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
     **COMPOSITES,
     "conv2d": _plain_conv2d,
@@ -82,5 +86,8 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "norm": _norm,
     "linalg_vector_norm": _norm,
     "binary_cross_entropy_with_logits": _logistic_loss,
+    "hstack": _hstack,
+    "vstack": lambda tensors: torch.cat([x if x.ndim > 1 else x.reshape(1, -1) for x in tensors]),
+    "column_stack": lambda tensors: torch.cat([x if x.ndim > 1 else x.reshape(-1, 1) for x in tensors], 1),
     "trace": lambda x: x.diagonal().sum(),
 }

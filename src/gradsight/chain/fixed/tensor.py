@@ -142,9 +142,6 @@ class FixedPrecisionTensor(Encoded):
         else:
             self.child[map_tensors(_index, index, FixedPrecisionTensor)] = integers
 
-    def state(self) -> dict[str, Any]:
-        return {"base": self.base, "precision_fractional": self.precision_fractional, "dtype": self.dtype}
-
     @classmethod
     def revive(cls, state: dict[str, Any], child: Any) -> Self:
         link = cls(state["base"], state["precision_fractional"])

@@ -18,6 +18,7 @@ ELEMENTWISE = COMPARISONS | words(
     subtract multiply divide negative absolute clip less less_equal greater greater_equal not_equal
     exp exp2 expm1 log log2 log10 log1p logit sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
     erf erfc erfinv lgamma sigmoid relu floor ceil round trunc frac clamp clamp_min clamp_max maximum minimum hypot
+    arcsin arccos arctan arctan2 arcsinh arccosh arctanh sinc digamma deg2rad rad2deg fmax fmin heaviside signbit
     logaddexp xlogy copysign lerp addcmul addcdiv masked_fill nan_to_num isnan isinf isfinite isclose
     logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor bitwise_not"""
 )
@@ -25,6 +26,7 @@ _GENERAL = words(
     """sum mean prod var std var_mean std_mean max min amax amin aminmax argmax argmin median norm logsumexp all any
     nansum nanmean count_nonzero cumsum cumprod cummax cummin diff sort argsort topk kthvalue trace softmax log_softmax
     matmul mm bmm mv dot inner outer addmm addmv baddbmm einsum tensordot kron cross cdist inverse det
+    meshgrid diag_embed logdet slogdet logcumsumexp cov corrcoef
     where nonzero masked_select unique equal allclose concat concatenate broadcast_tensors atleast_1d atleast_2d
     scatter scatter_add index_add index_copy index_fill index_put sum_to_size bucketize searchsorted
     zeros_like ones_like full_like rand_like randn_like new_zeros new_ones new_full bernoulli multinomial
@@ -41,8 +43,14 @@ _LAYERS = words(
     adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d batch_norm instance_norm layer_norm
     group_norm rms_norm normalize pad interpolate unfold fold pixel_shuffle cosine_similarity pairwise_distance
     scaled_dot_product_attention multi_head_attention_forward cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss
-    huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits"""
+    huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss margin_ranking_loss
+    multilabel_soft_margin_loss triplet_margin_loss poisson_nll_loss cosine_embedding_loss hinge_embedding_loss
+    threshold local_response_norm pixel_unshuffle alpha_dropout"""
 )
+_ALGEBRA = words(
+    "norm vector_norm matrix_norm inv det slogdet solve matmul cross vecdot cholesky qr svd svdvals eigh eigvalsh"
+)
+_SPECIAL_FUNCTIONS = words("erf erfc erfinv expit logit exp2 expm1 log1p gammaln ndtr softmax log_softmax logsumexp")
 
 
 def _table() -> dict[str, Callable[..., Any]]:
@@ -53,7 +61,9 @@ def _table() -> dict[str, Callable[..., Any]]:
         "torch": (torch, {*names, "relu_"}),
         "Tensor": (Tensor, methods),
         "functional": (F, _LAYERS),
-        "linalg": (torch.linalg, words("norm vector_norm matrix_norm inv det solve")),
+        "linalg": (torch.linalg, _ALGEBRA),
+        "special": (torch.special, _SPECIAL_FUNCTIONS),
+        "fft": (torch.fft, words("fft ifft rfft irfft fft2 ifft2 rfft2 irfft2")),
         "autograd": (torch.autograd, words("grad backward")),
     }
     return {

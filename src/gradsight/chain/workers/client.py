@@ -168,10 +168,15 @@ class WebsocketClientWorker(Worker):
 
     def _await(self, number: bytes) -> memoryview:
         deadline = time.monotonic() + self.timeout
-        while True:
-            frame = self._line.websocket.recv(max(deadline - time.monotonic(), 0), decode=False)
-            if frame[:NUMBER_BYTES] == number:  # any other is the late answer to a request that timed out
-                return memoryview(frame)[NUMBER_BYTES:]
+        try:
+            while True:
+                frame = self._line.websocket.recv(max(deadline - time.monotonic(), 0), decode=False)
+                if frame[:NUMBER_BYTES] == number:  # any other is the late answer to a request that was abandoned
+                    return memoryview(frame)[NUMBER_BYTES:]
+        except (TimeoutError, KeyboardInterrupt):
+            with suppress(WebSocketException, OSError):  # the line is still locked, so this is the very next message
+                self._line.send(NO_REPLY, wire.encode(("abandon", {})))
+            raise
 
     def _silent(self) -> GradsightError:
         return GradsightError(

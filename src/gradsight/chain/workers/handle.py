@@ -10,6 +10,7 @@ from typing import Any, Self
 from gradsight.chain import wire
 from gradsight.chain.notes import Id
 from gradsight.errors import GradsightError
+from gradsight.escaping import printable
 
 Resolver = Callable[[dict[str, Any]], "Worker"]
 _RESOLVER: ContextVar[Resolver | None] = ContextVar("resolver", default=None)
@@ -87,8 +88,7 @@ class Worker:
         except (GradsightError, TypeError, ValueError) as error:
             raise GradsightError(f"Cannot read the reply of worker {self.id!r}: {error}") from None
         if not met:
-            text = "".join(letter if letter.isprintable() else " " for letter in str(reply)[:2000])
-            raise GradsightError(f"Worker {self.id!r}: {text}")
+            raise GradsightError(f"Worker {self.id!r}: {printable(' '.join(str(reply)[:2000].split()))}")
         return reply
 
     def search(self, *query: Id | Iterable[Id]) -> list[Any]:

@@ -84,6 +84,7 @@ class Host:
 
     def serve(self, message: bytes | memoryview, session: Session) -> bytes:
         """The reply to one message. Whatever goes wrong becomes a refusal."""
+        session.taken_before, session.taken = session.taken, []
         try:
             if len(message) > self.limits.message_bytes:
                 raise GradsightError(f"the message is over the limit of {self.limits.message_bytes:,} bytes.")

@@ -225,6 +225,12 @@ def release(host: Host, session: Session, *, keys: list[int]) -> None:
         host.store.release(key, session)
 
 
+@handler("abandon")
+def abandon(host: Host, session: Session) -> None:
+    """The client stopped waiting for the last reply, so it will never have pointers to what that describes."""
+    release(host, session, keys=session.taken_before)
+
+
 @handler("list")
 def list_ids(host: Host, session: Session) -> list[Id]:
     return [entry.id for entry in host.store.entries(session)]

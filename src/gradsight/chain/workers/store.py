@@ -35,6 +35,8 @@ class Session:
 
     account: Account
     holds: Counter[int] = field(default_factory=Counter)
+    taken: list[int] = field(default_factory=list)  # the holds that the present request has added
+    taken_before: list[int] = field(default_factory=list)  # and those of the request before it
     extensions: dict[str, Any] = field(default_factory=dict)
     on_close: list[Callable[[], object]] = field(default_factory=list)
 
@@ -155,6 +157,7 @@ class Store:
             with self._lock:
                 entry.holds += 1
                 session.holds[entry.key] += 1
+                session.taken.append(entry.key)
 
     def release(self, key: int, session: Session, count: int = 1) -> None:
         """Let go of the session's pointers to `key`. The object goes with the last pointer."""

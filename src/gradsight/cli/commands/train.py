@@ -65,11 +65,11 @@ def command(
     if out is None and (resume or not demo):
         raise GradsightError("--out is missing. Name the run's folder.")
 
-    from gradsight import training
     from gradsight.cli import run_inputs
     from gradsight.report.terminal import plain_warnings, progress
     from gradsight.training import checkpoint
-    from gradsight.training.settings import validated
+    from gradsight.training.settings import Settings, validated
+    from gradsight.training.trainer import train_named
 
     given = {
         "workers": workers,
@@ -94,13 +94,13 @@ def command(
     }
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     run = out or Path(tempfile.mkdtemp(prefix="gradsight-demo-"))
-    going_on = resume and training.is_run(run)
+    going_on = resume and checkpoint.is_run(run)
     if demo:
         from gradsight.demo import TEST_FILE, TRAIN_FILE
 
         model, data, val = "lenet", TRAIN_FILE, val or TEST_FILE
         options = options if going_on else _demo_options(options)
-    first_seed = validated(training.Settings, options).seed
+    first_seed = validated(Settings, options).seed
     origin = checkpoint.load(run, tensors=False).header.origin if going_on else checkpoint.Origin()
     origin = run_inputs.renamed(
         origin, model=model, data=data, val=val, labels=labels, val_labels=val_labels, layout=layout
@@ -112,15 +112,15 @@ def command(
     leads = os.environ.get("RANK", "0") == "0"
     with plain_warnings(), progress(shown=leads) as advance:
         try:
-            result = training.train(
+            result = train_named(
+                origin,
                 inputs.model,
                 inputs.data,
-                val=inputs.val,
-                out=run,
+                inputs.val,
+                run,
+                options,
                 resume=resume,
-                origin=origin,
                 on_progress=lambda now: advance(_describe(now), now.done, now.total),
-                **options,
             )
         except KeyboardInterrupt:
             typer.echo("Interrupted. Add --resume to go on from the last epoch.", err=True)

@@ -10,12 +10,13 @@ import numpy as np
 from torch import nn
 
 from gradsight.errors import GradsightError
+from gradsight.intercept.seeding import seeded
 from gradsight.training import checkpoint
 from gradsight.training.checkpoint import Checkpoint, RunPath
 from gradsight.training.coordinator import Coordinator, Divergence, Event
 from gradsight.training.evaluation import Scores, evaluate, load_into
 from gradsight.training.examples import Batches, Examples
-from gradsight.training.learner import Learner, Loss, Task, private_randomness
+from gradsight.training.learner import Learner, Loss, Task
 from gradsight.training.settings import validated
 from gradsight.training.simulation import Simulation
 from gradsight.training.state import State
@@ -58,7 +59,7 @@ def stress(
     saved = checkpoint.load(run)
     if saved.header.own_loss and loss is None:
         raise GradsightError(f"{run} was trained with its own loss. Pass it: gradsight.training.stress(loss=...).")
-    with private_randomness():
+    with seeded(0):
         model = checkpoint.load_trained(run, copy.deepcopy(model))
         bench = _Bench(saved, plan, model, loss or nn.functional.cross_entropy, data, val)
         cases = list(itertools.product(plan.target, plan.bias, plan.seed))
