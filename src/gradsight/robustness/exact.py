@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,25 +15,29 @@ from gradsight import ops
 from gradsight.diagnosis.bridges import Span
 from gradsight.diagnosis.locating.inquiry import Fault, Inquiry
 from gradsight.diagnosis.subject import Subject
-from gradsight.diagnosis.tape.graph import Key
+from gradsight.diagnosis.tape.graph import Key, ancestors
 from gradsight.diagnosis.tape.sweep import Bridge
 from gradsight.intercept import Site
-from gradsight.robustness.lifting import lift
+from gradsight.robustness.lifting import lifted
 from gradsight.rules import active_surrogate, surrogate
 
 _ROUNDINGS = ("round", "floor", "ceil", "trunc")
+_NEARBY, _MOST_READINGS = 4, 24
 
 
 def with_exact_bridges(inquiry: Inquiry, faults: list[Fault], spans: list[Span]) -> list[Span]:
     """`spans`, with the generated derivative first wherever the stage's source yields one."""
-    keys = {value: key for key, value in inquiry.tape.batches().items()}
+    tape = inquiry.tape
+    keys = {value: key for key, value in tape.batches().items() if value.is_float}
     exact: dict[Site, tuple[Bridge, ...]] = {}
     for fault in faults:
         entries = next((gap for gap in inquiry.gaps if gap[0].site == fault.facts.get("back")), [])
-        if fault.cause == "exit" and len(fault.nodes) == len(entries) == 1:
-            source, sink = keys.get(fault.nodes[0].inputs[0]), keys.get(entries[0].outputs[0])
-            if source and sink:
-                exact[entries[0].site] = _bridges(inquiry.subject, fault.site, entries[0].site, source, sink)
+        if fault.cause == "exit" and entries:
+            before = ancestors(fault.nodes[0].inputs) & ancestors(fault.nodes[-1].inputs)
+            after = tape.descendants(entries[0].outputs) & tape.descendants(entries[-1].outputs)
+            sources = [key for value, key in keys.items() if value in before][::-1][:_NEARBY]
+            sinks = [key for value, key in keys.items() if value in after][:_NEARBY]
+            exact[entries[0].site] = _bridges(inquiry.subject, fault.site, entries[0].site, sources, sinks)
     return [replace(span, bridges=(*exact.get(span.site, ()), *span.bridges)) for span in spans]
 
 
@@ -64,24 +69,28 @@ def _identity(d: Any, y: Any, x: Any) -> Any:
 _STRAIGHT_THROUGH = {name: surrogate(name)(_identity) for name in _ROUNDINGS}
 
 
-def _bridges(subject: Subject, leaves: Site, returns: Site, source: Key, sink: Key) -> tuple[Bridge, ...]:
+def _bridges(subject: Subject, leaves: Site, returns: Site, sources: list[Key], sinks: list[Key]) -> tuple[Bridge, ...]:
+    """The bridges of the first reading of the stage that takes one of `sources` to one of `sinks`."""
+    tape = subject.tape_if_it_runs(subject.nearby(1))
+    batches = {key: value.data for key, value in tape.batches().items()} if tape else {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for stage in islice(lifted(subject, leaves, returns), _MOST_READINGS):
+            for source in filter(batches.__contains__, sources):
+                made = _run(stage, batches[source])
+                if sink := next((key for key in sinks if key in batches and _agree(made, batches[key])), None):
+                    return _derived(stage, source, sink, batches[source], batches[sink])
+    return ()
+
+
+def _derived(stage: Callable[..., Any], source: Key, sink: Key, given: Tensor, wanted: Tensor) -> tuple[Bridge, ...]:
     from gradsight.source import vjp  # most audits have no NumPy stage, and need not load it
 
-    tape = subject.tape_if_it_runs(subject.nearby(1))
-    batches = tape.batches() if tape else {}
-    if source not in batches or sink not in batches or not batches[source].is_float or not batches[sink].is_float:
-        return ()
-    given, wanted = batches[source].data.clone(), batches[sink].data
     seed = torch.randn(wanted.shape, generator=torch.Generator().manual_seed(0)).to(wanted)
+    rows = None if _agree(_run(stage, given[1:]), wanted[1:]) else len(given)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            stage = lift(subject, leaves, returns)
-            if not _reproduces(stage, given, wanted):
-                return ()
-            rows = None if _reproduces(stage, given[1:], wanted[1:]) else len(given)
-            pulls = [_Pull(vjp(stage), rows, straight_through) for straight_through in (False, True)]
-            exact, through = (pull(seed, given).nan_to_num(0, 0, 0) for pull in pulls)
+        pulls = [_Pull(vjp(stage), rows, straight_through) for straight_through in (False, True)]
+        exact, through = (pull(seed, given).nan_to_num(0, 0, 0) for pull in pulls)
     except Exception:  # the source transformation refuses the stage, or it does not run apart from the model
         return ()
     name = "the generated derivative of the NumPy code"
@@ -91,9 +100,12 @@ def _bridges(subject: Subject, leaves: Site, returns: Site, source: Key, sink: K
     return tuple(bridges)
 
 
-def _reproduces(stage: Callable[..., Any], given: Tensor, wanted: Tensor) -> bool:
+def _run(stage: Callable[..., Any], given: Tensor) -> Tensor | None:
     try:
-        made = torch.as_tensor(np.array(stage(given.numpy(force=True).copy()))).to(wanted)
-    except (ValueError, IndexError):
-        return False
-    return made.shape == wanted.shape and torch.allclose(made, wanted, rtol=1e-4, atol=1e-6)
+        return torch.as_tensor(np.array(stage(given.numpy(force=True).copy())))
+    except Exception:  # a wrong reading of the user's code can fail in any way
+        return None
+
+
+def _agree(made: Tensor | None, wanted: Tensor) -> bool:
+    return made is not None and made.shape == wanted.shape and torch.allclose(made.to(wanted), wanted, 1e-4, 1e-6)
