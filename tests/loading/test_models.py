@@ -11,7 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from gradsight import GradsightError
-from gradsight.loading import Normalized, load_model, load_object, load_weights, parse_normalize
+from gradsight.loading import load_model, load_object, load_weights, parse_normalize
+from gradsight.loading.normalization import Normalized
 from gradsight.training.checkpoint import Origin
 from gradsight.training.trainer import train_named
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from gradsight.training import Settings
 from gradsight.training.coordinator import Coordinator, Position
 from gradsight.training.examples import Batches, Examples
 from gradsight.training.learner import Learner, Task
+from gradsight.training.settings import Settings
 from gradsight.training.simulation import Simulation
 from gradsight.training.state import State
 

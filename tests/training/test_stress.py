@@ -1,4 +1,5 @@
 import itertools
+import json
 import math
 import multiprocessing
 from pathlib import Path
@@ -128,3 +129,9 @@ def test_bad_input_says_what_is_wrong(run, schedule, options, message):
 def test_a_result_of_version_1_opens():
     result = StressResult.model_validate_json(Path(__file__).with_name("stress-version-1.json").read_bytes())
     assert result.version == 1 and result.unguarded.target_rate == result.trials[0].unguarded.target_rate
+
+
+def test_a_result_of_a_later_version_is_refused():
+    stored = json.loads(Path(__file__).with_name("stress-version-1.json").read_bytes())
+    with pytest.raises(ValueError, match="version"):
+        StressResult.model_validate(stored | {"version": 2})

@@ -7,9 +7,8 @@ from importlib import import_module
 import typer
 
 from gradsight.cli import commands
+from gradsight.cli.conventions import BAD_INPUT
 from gradsight.errors import GradsightError
-
-BAD_INPUT = 2
 
 
 def build_app() -> typer.Typer:

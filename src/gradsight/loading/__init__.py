@@ -1,37 +1,25 @@
 """Read the code, models, weights and data that the commands name.
 
-Names load on first use, so that `load_object` needs no PyTorch.
+Names load on first use, so that `load_object` needs no PyTorch. Those outside ``__all__`` serve the commands.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gradsight.loading.code import load_object
+    from gradsight.loading.code import load_object as load_object
     from gradsight.loading.data import load_data
-    from gradsight.loading.examples import Examples, Rows
+    from gradsight.loading.examples import Examples
     from gradsight.loading.loaded import LoadedModel
     from gradsight.loading.models import load_model
-    from gradsight.loading.normalization import Normalized, parse_normalize
+    from gradsight.loading.normalization import parse_normalize as parse_normalize
     from gradsight.loading.weights import load_weights
 
-__all__ = [
-    "Examples",
-    "LoadedModel",
-    "Normalized",
-    "Rows",
-    "load_data",
-    "load_model",
-    "load_object",
-    "load_weights",
-    "parse_normalize",
-]
+__all__ = ["Examples", "LoadedModel", "load_data", "load_model", "load_weights"]
 
 _HOMES = {
     "Examples": "examples",
     "LoadedModel": "loaded",
-    "Normalized": "normalization",
-    "Rows": "examples",
     "load_data": "data",
     "load_model": "models",
     "load_object": "code",

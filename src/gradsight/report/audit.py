@@ -18,6 +18,8 @@ from gradsight.report.pictures import input_picture, is_image, signed_picture
 from gradsight.robustness.result import AuditResult
 from gradsight.robustness.settings import spell_radius
 
+__all__ = ["write_report"]
+
 _MOST_TICKS = 10
 
 

@@ -4,8 +4,6 @@ from gradsight.training.checkpoint import load_trained
 from gradsight.training.coordinator import Event
 from gradsight.training.epochs import Progress
 from gradsight.training.logs import Epoch
-from gradsight.training.settings import Settings
-from gradsight.training.stressing.plan import Plan
 from gradsight.training.stressing.result import StressResult
 from gradsight.training.stressing.trials import stress
 from gradsight.training.trainer import TrainResult, train
@@ -13,9 +11,7 @@ from gradsight.training.trainer import TrainResult, train
 __all__ = [
     "Epoch",
     "Event",
-    "Plan",
     "Progress",
-    "Settings",
     "StressResult",
     "TrainResult",
     "load_trained",

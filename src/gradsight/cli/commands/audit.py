@@ -6,20 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gradsight.cli.conventions import BELOW_THRESHOLD, INTERRUPTED, listed, option
 from gradsight.errors import GradsightError
 
 if TYPE_CHECKING:
     from gradsight.robustness import AuditResult
 
-BELOW_THRESHOLD = 1
-INTERRUPTED = 130
 _DEMO_EXAMPLES = 300
 
 _THREAT, _MODEL, _DATA, _SEARCH, _OUTPUT = "Threat model", "Model", "Data", "Search", "Output"
-
-
-def _option(panel: str, text: str, metavar: str | None = None, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel)
 
 
 def command(
@@ -33,35 +28,33 @@ def command(
     ] = None,
     demo: Annotated[bool, typer.Option("--demo", help="Audit the defended net that ships with gradsight.")] = False,
     eps: Annotated[
-        list[str] | None, _option(_THREAT, "The radius, such as 8/255. For a curve: 2/255,4/255,8/255.", "EPS")
+        list[str] | None, option(_THREAT, "The radius, such as 8/255. For a curve: 2/255,4/255,8/255.", "EPS")
     ] = None,
-    norm: Annotated[str, _option(_THREAT, "Linf or L2.", "NORM")] = "Linf",
+    norm: Annotated[str, option(_THREAT, "Linf or L2.", "NORM")] = "Linf",
     bounds: Annotated[
         tuple[str, str],
-        _option(_THREAT, "Valid inputs. Each a number, a list 0,0,-1, a .npy file or none.", "LOW HIGH"),
+        option(_THREAT, "Valid inputs. Each a number, a list 0,0,-1, a .npy file or none.", "LOW HIGH"),
     ] = ("0", "1"),
-    weights: Annotated[Path | None, _option(_MODEL, "A safetensors, .pt or .pth file.", "FILE")] = None,
+    weights: Annotated[Path | None, option(_MODEL, "A safetensors, .pt or .pth file.", "FILE")] = None,
     normalize: Annotated[
-        tuple[str, str] | None, _option(_MODEL, "Normalise inside the model. Each a number or a list.", "MEAN STD")
+        tuple[str, str] | None, option(_MODEL, "Normalise inside the model. Each a number or a list.", "MEAN STD")
     ] = None,
-    device: Annotated[str, _option(_MODEL, "Where the model runs.", "DEVICE", "--device")] = "cpu",
-    limit: Annotated[int | None, _option(_DATA, "Audit at most this many examples.", "N")] = None,
-    labels: Annotated[
-        str | None, _option(_DATA, "The file, array or column with the labels, or none.", "WHERE")
-    ] = None,
-    split: Annotated[str, _option(_DATA, "test or train, where the data holds both.", "HALF")] = "test",
-    layout: Annotated[str, _option(_DATA, "Where the channels are: auto, first, last or stored.", "PLACE")] = "auto",
-    size: Annotated[tuple[int, int] | None, _option(_DATA, "Bring image files to this size.", "H W")] = None,
-    budget: Annotated[str, _option(_SEARCH, "quick, standard or thorough.", "EFFORT")] = "standard",
-    seed: Annotated[int, _option(_SEARCH, "The same seed gives the same result.", "N")] = 0,
-    batch_size: Annotated[int | None, _option(_SEARCH, "Examples attacked at once. By default up to 256.", "N")] = None,
+    device: Annotated[str, option(_MODEL, "Where the model runs.", "DEVICE", "--device")] = "cpu",
+    limit: Annotated[int | None, option(_DATA, "Audit at most this many examples.", "N")] = None,
+    labels: Annotated[str | None, option(_DATA, "The file, array or column with the labels, or none.", "WHERE")] = None,
+    split: Annotated[str, option(_DATA, "test or train, where the data holds both.", "HALF")] = "test",
+    layout: Annotated[str, option(_DATA, "Where the channels are: auto, first, last or stored.", "PLACE")] = "auto",
+    size: Annotated[tuple[int, int] | None, option(_DATA, "Bring image files to this size.", "H W")] = None,
+    budget: Annotated[str, option(_SEARCH, "quick, standard or thorough.", "EFFORT")] = "standard",
+    seed: Annotated[int, option(_SEARCH, "The same seed gives the same result.", "N")] = 0,
+    batch_size: Annotated[int | None, option(_SEARCH, "Examples attacked at once. By default up to 256.", "N")] = None,
     out: Annotated[
-        Path | None, _option(_OUTPUT, "Save the result and report here, and resume from here.", "DIR")
+        Path | None, option(_OUTPUT, "Save the result and report here, and resume from here.", "DIR")
     ] = None,
-    overwrite: Annotated[bool, _option(_OUTPUT, "Replace another audit in DIR.", None, "--overwrite")] = False,
-    per_class: Annotated[bool, _option(_OUTPUT, "Also print each class's accuracies.", None, "--per-class")] = False,
+    overwrite: Annotated[bool, option(_OUTPUT, "Replace another audit in DIR.", None, "--overwrite")] = False,
+    per_class: Annotated[bool, option(_OUTPUT, "Also print each class's accuracies.", None, "--per-class")] = False,
     fail_under: Annotated[
-        float | None, _option(_OUTPUT, "Exit with code 1 if robust accuracy is below this.", "FRACTION")
+        float | None, option(_OUTPUT, "Exit with code 1 if robust accuracy is below this.", "FRACTION")
     ] = None,
 ) -> None:
     """Find what masks a classifier's gradient, repair it, and measure robust accuracy."""
@@ -84,7 +77,7 @@ def command(
         limit = _DEMO_EXAMPLES if limit is None else limit
     assert model and data and eps
     request = parse_request(
-        eps=[radius for listed in eps for radius in listed.replace(",", " ").split()],
+        eps=[radius for text in eps for radius in listed(text)],
         norm=norm,
         bounds=[_parse_bound(bound) for bound in bounds],
         seed=seed,

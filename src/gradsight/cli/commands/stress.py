@@ -1,15 +1,15 @@
 """``gradsight stress``."""
 
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from gradsight.cli.conventions import listed, option
 from gradsight.errors import GradsightError
 
-
-def _option(text: str, metavar: str | None = None, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar)
+_option = partial(option, None)
 
 
 def command(
@@ -62,9 +62,9 @@ def command(
             val=inputs.val,
             model=None if isinstance(inputs.model, str) else inputs.model,
             on_progress=lambda done, total: advance("Trials", done, total),
-            target=inputs.data[1].unique().tolist() if target == "all" else _listed(target),
-            bias=_listed(bias),
-            seed=_listed(seed),
+            target=inputs.data[1].unique().tolist() if target == "all" else listed(target),
+            bias=listed(bias),
+            seed=listed(seed),
             attack_batches=attack_batches,
             step_size=step_size,
             num_stages=num_stages,
@@ -78,10 +78,6 @@ def command(
     html = html or Path(tempfile.mkdtemp(prefix="gradsight-")) / "stress.html"
     write_report(result, html, inputs.classes)
     console().print(literal(f"Report: {html}"), soft_wrap=True)
-
-
-def _listed(text: str) -> list[str]:
-    return text.replace(",", " ").split()
 
 
 def _check_output(path: Path, run: Path) -> None:

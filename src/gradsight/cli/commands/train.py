@@ -7,54 +7,49 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gradsight.cli.conventions import INTERRUPTED, listed, option
 from gradsight.errors import GradsightError
 
 if TYPE_CHECKING:
     from gradsight.training import Progress, TrainResult
 
-INTERRUPTED = 130
-
 _DEMO = {"workers": 2, "epochs": 12, "batch_size": 64, "lr": 0.05, "milestones": ["7", "10"]}
 _RUN, _OPTIMISER, _DATA, _WORKERS = "Run", "Optimiser", "Data", "Workers"
-
-
-def _option(panel: str, text: str, metavar: str | None = None, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
 
 
 def command(
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help="FILE.py:FACTORY, lenet or resnet18.")] = None,
     data: Annotated[Path | None, typer.Argument(metavar="DATA", help="Training data, in any form audit reads.")] = None,
     demo: Annotated[bool, typer.Option("--demo", help="Train lenet on the images that ship with gradsight.")] = False,
-    out: Annotated[Path | None, _option(_RUN, "The folder for the checkpoint and logs.", "RUN")] = None,
-    resume: Annotated[bool, _option(_RUN, "Go on with the run in RUN.", None, "--resume")] = False,
-    epochs: Annotated[int | None, _option(_RUN, "Passes over the data by all workers together (10).", "E")] = None,
-    seed: Annotated[int | None, _option(_RUN, "Fixes the first weights and every batch (0).", "N")] = None,
-    tensorboard: Annotated[bool, _option(_RUN, "Also log for TensorBoard.", None, "--tensorboard")] = False,
-    optimizer: Annotated[str | None, _option(_OPTIMISER, "sgd (the default), adam or rmsprop.", "NAME")] = None,
-    lr: Annotated[float | None, _option(_OPTIMISER, "Learning rate (0.1 for sgd, otherwise 0.001).", "RATE")] = None,
-    milestones: Annotated[str | None, _option(_OPTIMISER, "Decay after these epochs, such as 8,17.", "LIST")] = None,
-    decay: Annotated[float | None, _option(_OPTIMISER, "The factor of each decay (0.1).", "FACTOR")] = None,
-    momentum: Annotated[float | None, _option(_OPTIMISER, "Momentum (0.9; 0 for rmsprop).", "M")] = None,
-    weight_decay: Annotated[float | None, _option(_OPTIMISER, "Weight decay (5e-4).", "D")] = None,
-    batch_size: Annotated[int | None, _option(_OPTIMISER, "Examples in one update (128).", "N")] = None,
-    val: Annotated[Path | None, _option(_DATA, "Evaluate on this after each epoch.", "DATA")] = None,
-    labels: Annotated[str | None, _option(_DATA, "The file, array or column with the labels.", "WHERE")] = None,
-    val_labels: Annotated[str | None, _option(_DATA, "The same for the validation data.", "WHERE")] = None,
+    out: Annotated[Path | None, option(_RUN, "The folder for the checkpoint and logs.", "RUN")] = None,
+    resume: Annotated[bool, option(_RUN, "Go on with the run in RUN.", None, "--resume")] = False,
+    epochs: Annotated[int | None, option(_RUN, "Passes over the data by all workers together (10).", "E")] = None,
+    seed: Annotated[int | None, option(_RUN, "Fixes the first weights and every batch (0).", "N")] = None,
+    tensorboard: Annotated[bool, option(_RUN, "Also log for TensorBoard.", None, "--tensorboard")] = False,
+    optimizer: Annotated[str | None, option(_OPTIMISER, "sgd (the default), adam or rmsprop.", "NAME")] = None,
+    lr: Annotated[float | None, option(_OPTIMISER, "Learning rate (0.1 for sgd, otherwise 0.001).", "RATE")] = None,
+    milestones: Annotated[str | None, option(_OPTIMISER, "Decay after these epochs, such as 8,17.", "LIST")] = None,
+    decay: Annotated[float | None, option(_OPTIMISER, "The factor of each decay (0.1).", "FACTOR")] = None,
+    momentum: Annotated[float | None, option(_OPTIMISER, "Momentum (0.9; 0 for rmsprop).", "M")] = None,
+    weight_decay: Annotated[float | None, option(_OPTIMISER, "Weight decay (5e-4).", "D")] = None,
+    batch_size: Annotated[int | None, option(_OPTIMISER, "Examples in one update (128).", "N")] = None,
+    val: Annotated[Path | None, option(_DATA, "Evaluate on this after each epoch.", "DATA")] = None,
+    labels: Annotated[str | None, option(_DATA, "The file, array or column with the labels.", "WHERE")] = None,
+    val_labels: Annotated[str | None, option(_DATA, "The same for the validation data.", "WHERE")] = None,
     layout: Annotated[
-        str | None, _option(_DATA, "Where the channels are: auto, first, last or stored.", "PLACE")
+        str | None, option(_DATA, "Where the channels are: auto, first, last or stored.", "PLACE")
     ] = None,
-    size: Annotated[tuple[int, int] | None, _option(_DATA, "Bring image files to this size.", "H W")] = None,
-    augment: Annotated[bool, _option(_DATA, "Crop, flip and jitter the colours.", None, "--augment")] = False,
-    adversarial: Annotated[str | None, _option(_DATA, "Train on Linf PGD examples, such as 8/255.", "EPS")] = None,
-    adversarial_steps: Annotated[int | None, _option(_DATA, "Steps of that attack (7).", "N")] = None,
-    workers: Annotated[int | None, _option(_WORKERS, "Worker processes (1). Under torchrun, ranks are.", "N")] = None,
-    guard: Annotated[bool | None, _option(_WORKERS, "Guard against stale updates (on).")] = None,
-    compensate: Annotated[bool | None, _option(_WORKERS, "Adapt SGD to the delay of each update (on).")] = None,
-    window: Annotated[int | None, _option(_WORKERS, "Most tickets outstanding (8, or two per worker).", "N")] = None,
-    threads: Annotated[int | None, _option(_WORKERS, "Threads of each worker (its share of the cores).", "N")] = None,
+    size: Annotated[tuple[int, int] | None, option(_DATA, "Bring image files to this size.", "H W")] = None,
+    augment: Annotated[bool, option(_DATA, "Crop, flip and jitter the colours.", None, "--augment")] = False,
+    adversarial: Annotated[str | None, option(_DATA, "Train on Linf PGD examples, such as 8/255.", "EPS")] = None,
+    adversarial_steps: Annotated[int | None, option(_DATA, "Steps of that attack (7).", "N")] = None,
+    workers: Annotated[int | None, option(_WORKERS, "Worker processes (1). Under torchrun, ranks are.", "N")] = None,
+    guard: Annotated[bool | None, option(_WORKERS, "Guard against stale updates (on).")] = None,
+    compensate: Annotated[bool | None, option(_WORKERS, "Adapt SGD to the delay of each update (on).")] = None,
+    window: Annotated[int | None, option(_WORKERS, "Most tickets outstanding (8, or two per worker).", "N")] = None,
+    threads: Annotated[int | None, option(_WORKERS, "Threads of each worker (its share of the cores).", "N")] = None,
     timeout: Annotated[
-        float | None, _option(_WORKERS, "End a worker that is silent this long (120).", "SECONDS")
+        float | None, option(_WORKERS, "End a worker that is silent this long (120).", "SECONDS")
     ] = None,
 ) -> None:
     """Train with lock-free workers, under a guard against stale updates."""
@@ -77,7 +72,7 @@ def command(
         "batch_size": batch_size,
         "optimizer": optimizer,
         "lr": lr,
-        "milestones": None if milestones is None else milestones.replace(",", " ").split(),
+        "milestones": None if milestones is None else listed(milestones),
         "decay": decay,
         "momentum": momentum,
         "weight_decay": weight_decay,

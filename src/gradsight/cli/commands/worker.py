@@ -37,7 +37,9 @@ def command(
     max_result_mb: Annotated[float, typer.Option(help="The largest result of one operation.")] = 256,
     max_client_mb: Annotated[float, typer.Option(help="The most memory that one client may hold.")] = 2048,
     timeout: Annotated[float, typer.Option(help="Seconds of silence before a client or peer is given up.")] = 30,
-    until_eof: Annotated[bool, typer.Option(help="Stop when standard input closes, as when a parent ends.")] = False,
+    until_eof: Annotated[
+        bool, typer.Option("--until-eof", help="Stop when standard input closes, as when a parent ends.")
+    ] = False,
     more: Annotated[list[Path] | None, typer.Argument(hidden=True)] = None,
 ) -> None:
     """Serve tensors to clients over websockets with mutual TLS. Options that name things may be repeated."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from statistics import fmean
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from gradsight.training.coordinator import Event
 from gradsight.training.evaluation import Scores
@@ -71,7 +71,7 @@ class Trial(BaseModel, frozen=True):
 class StressResult(BaseModel, frozen=True):
     """``before``, ``unguarded`` and ``guarded`` are means over the trials."""
 
-    version: int = VERSION
+    version: int = Field(default=VERSION, le=VERSION)
     before: Figures
     unguarded: Figures
     guarded: Figures
