@@ -3,12 +3,13 @@
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradsight.diagnosis.tape.graph import Tape
+from gradsight.diagnosis.tape.graph import Node, Tape
 from gradsight.diagnosis.tape.recording import Recording, record
 from gradsight.intercept import Site, map_tensors, tensors_in
 from gradsight.intercept.seeding import seeded
@@ -16,6 +17,8 @@ from gradsight.intercept.site import owner_of
 
 Nudge = Callable[[Tensor, torch.Generator], Tensor]
 """Gives another plausible input, about as far away as matters."""
+
+_LONGER, _FEW_NODES = 10, 2000
 
 
 def nudge_by_spread(point: Tensor, generator: torch.Generator) -> Tensor:
@@ -47,7 +50,7 @@ class Subject:
         with torch.inference_mode(False):
             self.points = [tensor.detach().clone() for tensor in self._originals]
         self.refusal: Exception | None = None  # what the function raised on inputs that require grad
-        self.runs = 0
+        self.runs = self._longest = 0
 
     def first_run(self) -> tuple[Recording, list[Tensor]]:
         """The recording, and the leaves that autograd's own graph starts from. The caller undoes it."""
@@ -65,9 +68,9 @@ class Subject:
         return recording.tape
 
     def tape_if_it_runs(self, points: Sequence[Tensor] | None = None, **options: Any) -> Tape | None:
-        """For inputs of our own invention, which the function is free to reject."""
+        """For inputs of our own invention, which the function is free to reject, or to loop on for ever."""
         try:
-            return self.tape(points, **options)
+            return self.tape(points, on_node=partial(_stop_past, _LONGER * self._longest + _FEW_NODES), **options)
         except torch.OutOfMemoryError:
             raise
         except Exception:
@@ -87,4 +90,10 @@ class Subject:
             recording = record(
                 lambda: self.function(*args), list(given.values()), parameters=self._parameters, **options
             )
+        self._longest = self._longest or len(recording.tape.nodes)
         return recording, leaves
+
+
+def _stop_past(limit: int, node: Node) -> None:
+    if node.index > limit:
+        raise TimeoutError("The function runs far longer than it did on the user's own input.")
