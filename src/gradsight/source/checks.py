@@ -50,7 +50,15 @@ def _call_problem(call: ir.Call, facts: Facts, namespace: Namespace) -> str | No
         return f"the operator {call.operator.format('', '').strip()} has no derivative rule."
     if call.starred:
         return "`*` spreads a sequence whose length is not known. Pass the sequence itself, or a tuple."
-    name = call.args[0].text
+    name, function = call.args[0].text, call.function
+    if library.entry_for(function, namespace).op:
+        return f"these arguments of {name} are not supported."
+    if isinstance(function, type):
+        return (
+            f"a value with a derivative is put in a {function.__name__}. Use an array, a list, a dict or a named tuple."
+        )
+    if library.makes_complex(function):
+        return f"{name} works with complex numbers, which are not supported. Wrap that step in a function with a rule."
     return f"{name} has no derivative rule and no source that can be used. {library.advice(name)}"
 
 
@@ -109,6 +117,8 @@ def _store_problem(statement: ir.Store | ir.Build, facts: Facts) -> str | None:
         if not isinstance(statement.args[0], Var):
             return "a value with a derivative is stored in an object. Use an array, a list or a dict."
         dtypes = facts.dtypes(facts.of(statement.args[0]))
+        if "c" in dtypes:
+            return "complex numbers are not supported."
         if dtypes and dtypes <= {"i", "b"}:
             return (
                 "a value with a derivative is written into an array of integers, which loses it. Make the array float."

@@ -7,9 +7,11 @@ from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from gradsight.errors import GradsightError
 from gradsight.rules import EXACT, active_surrogates
-from gradsight.source import ir
+from gradsight.source import ir, runtime
 from gradsight.source.analysis import Facts
 from gradsight.source.ir import Atom, Const, Var
 from gradsight.source.lowering import Lowering
@@ -45,6 +47,11 @@ def _may_be_container(function: Callable[..., Any], name: str) -> bool:
             ) if used == name:
                 return True
     return False
+
+
+def _has_nan(result: Any) -> bool:
+    numbers = (leaf for leaf in runtime.leaves(result) if isinstance(leaf, float | np.floating | np.ndarray))
+    return any((leaf != leaf).any() if isinstance(leaf, np.ndarray) else leaf != leaf for leaf in numbers)
 
 
 class Derivative:
@@ -114,8 +121,10 @@ class Derivative:
         extra = tuple((f"x{i}", False) for i in range(len(self._layout), len(bound.args)))
         return (*bound.args, *bound.kwargs.values()), (*self._layout, *extra, *((name, True) for name in bound.kwargs))
 
-    def _version(self, layout: Layout, signatures: tuple[Signature, ...], seeded: bool, jit: bool) -> Derived:
-        key = (signatures, layout, seeded, jit, active_surrogates(), EXACT.revision)
+    def _version(
+        self, layout: Layout, signatures: tuple[Signature, ...], seeded: bool, jit: bool, careful: bool = False
+    ) -> Derived:
+        key = (signatures, layout, seeded, jit, careful, active_surrogates(), EXACT.revision)
         derived = self._versions.get(key)
         if derived is not None and derived.is_current():
             return derived
@@ -131,7 +140,8 @@ class Derivative:
                     f"Cannot differentiate with respect to {layout[position][0]}: it holds no numbers."
                 )
         title = f"{_TITLES[kind]} of {self._title} with respect to {', '.join(self._wrt_names)}"
-        derived = derive(self.function, self.__name__, title, parameters, replace(self.request, kind=kind, jit=jit))
+        request = replace(self.request, kind=kind, jit=jit, careful=careful)
+        derived = derive(self.function, self.__name__, title, parameters, request)
         if len(self._versions) >= _MOST_VERSIONS:
             self._versions.pop(next(iter(self._versions)), None)
         self._versions[(*key[:-1], EXACT.revision)] = derived  # deriving may have loaded a library's rules
@@ -142,8 +152,15 @@ class Derivative:
     def __call__(self, *args: Any, **named: Any) -> Any:
         args, seeds = self._split(args, named)
         args, layout = self._bind(args, named)
-        derived = self._latest = self._version(layout, tuple(map(signature_of, args)), bool(seeds), self.request.jit)
-        return derived.function(*args, *seeds)
+        signatures = tuple(map(signature_of, args))
+        derived = self._latest = self._version(layout, signatures, bool(seeds), self.request.jit)
+        result = derived.function(*args, *seeds)
+        if derived.repeatable and _has_nan(result):
+            # Perhaps it is only zero times the NaN slope of a discarded value. Code that checks each product is slower.
+            self._latest = self._version(layout, signatures, bool(seeds), False, careful=True)
+            with np.errstate(all="ignore"):
+                return self._latest.function(*args, *seeds)
+        return result
 
     def inlined(self, lowering: Lowering, facts: Facts, args: list[Atom], named: dict[str, Atom]) -> Atom:
         """Lower a call of this derivative, inside a function that is being differentiated in turn."""
@@ -154,7 +171,7 @@ class Derivative:
             ("static", Identity(x.value)) if isinstance(x, Const) and not x.literal else facts.signature(x)
             for x in atoms
         ]
-        derived = self._version(layout, tuple(signatures), bool(seeds), False)
+        derived = self._version(layout, tuple(signatures), bool(seeds), False, lowering.careful)
         lowering.namespace.guards += derived.guards
         return lowering.inline(derived.function, [*atoms, *seeds], {})
 

@@ -6,6 +6,8 @@ Analysis and expansion take turns until the program holds only statements that t
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from gradsight import ops
 from gradsight.source import ir, library, runtime
 from gradsight.source.analysis import Facts
@@ -17,7 +19,6 @@ from gradsight.source.lowering.builder import SYMBOLS
 
 Expansion = Callable[[], Atom | None]
 _WHOLE = Index([literal(...)])
-_TAKES_SEQUENCES = (ops.asarray, ops.stack, ops.concatenate)
 
 
 class Expander:
@@ -164,6 +165,8 @@ class Expander:
         entry = library.entry_for(function, self.namespace)
 
         def expand() -> Atom:
+            if "out" in call.named:
+                return lowering.call(Const(getattr(np, name), spelling.text, False), call.positional, call.named)
             result = lowering.operation(spelling, call.positional, call.named)
             if result is None and entry.equivalent is not None:
                 return lowering.inline(entry.equivalent, call.positional, call.named)
@@ -267,12 +270,15 @@ class Expander:
         if statement.operator and statement.op in (ops.add, ops.multiply) and self._may_join(statement):
             statement.template, statement.operator = f"rt.numeric({statement.template})", False
         lists = [i for i in differentiable_positions(statement.op) if self.facts.kinds(statement.args[i]) & SEQUENCES]
-        if not lists or statement.op in _TAKES_SEQUENCES or self.facts.foreign:
+        joins = statement.op in (ops.stack, ops.concatenate)
+        if joins:  # an array may stand for the list of its rows
+            lists = [] if self.facts.is_container(statement.args[0]) else [0]
+        if not lists or statement.op is ops.asarray or (self.facts.foreign and not joins):
             return None
 
         def convert() -> Atom:
             for position in lists:
-                statement.args[position] = self.lowering.run(ops.asarray, statement.args[position])
+                statement.args[position] = self.lowering.run(list if joins else ops.asarray, statement.args[position])
             self.settled.add(statement)
             return self.lowering.add(statement)
 

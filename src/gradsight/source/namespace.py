@@ -49,6 +49,7 @@ class Namespace:
         self.captured: dict[Var, Signature] = {}
         self.foreign: list[type] = []  # the array types other than NumPy's that were met
         self.temporaries: set[str] = set()
+        self.stems: dict[str, str] = {}  # the name that was wanted, for each that got a number
         self._constants = {Identity(module): Const(module, name, False) for name, module in _MODULES.items()}
         self._counts: dict[str, int] = {}
 
@@ -58,6 +59,8 @@ class Namespace:
             self._counts[stem] = self._counts.get(stem, 0) + 1
             name = f"{stem}_{self._counts[stem]}"
         self.taken.add(name)
+        if name != stem:
+            self.stems[name] = stem
         return name
 
     def temporary(self) -> str:

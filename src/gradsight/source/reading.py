@@ -112,7 +112,8 @@ def syntax_of(function: FunctionType) -> FunctionNode | None:
     for _ in range(2):
         found: list[FunctionNode] = [node for node in _functions(text_of(function)) if _is_source_of(node, code)]
         if len(found) > 1:  # several lambdas on a line: the innermost that holds all of the bytecode
-            found = [node for node in found if isinstance(node, ast.Lambda) and _covers(node, code)][-1:]
+            covering = [node for node in found if isinstance(node, ast.Lambda) and _covers(node, code)]
+            found = [*covering[-1:]]
         if found and not was_edited(function):
             return found[0]
         linecache.checkcache(code.co_filename)  # the module may have been reloaded

@@ -6,13 +6,14 @@ the same layout, a container has a container of shadows, and a number in a conta
 Higher orders transform these functions too, so those that handle gradients keep to the supported language.
 """
 
+import warnings
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
 from gradsight import ops
-from gradsight.errors import GradsightError
+from gradsight.errors import GradsightError, GradsightWarning
 
 
 class Cell(list):
@@ -178,6 +179,23 @@ def _as_numpy(part: Any) -> Any:
 
 def unbroadcast(gradient: Any, shape: tuple[int, ...]) -> Any:
     return gradient if getattr(gradient, "shape", None) == shape else ops.unbroadcast(gradient, shape)
+
+
+def vanishes(term: Any, seed: Any, slope: Any, value: Any, place: str) -> Any:
+    """Where `term`, which is `seed` times `slope`, is NaN although one of the two is zero."""
+    mask = np.isnan(term) & ((seed == 0) | (slope == 0))
+    if np.any(mask & np.isfinite(value)):  # elsewhere the function has discarded the value, so zero is exact
+        warnings.warn(
+            f"A slope is infinite, as that of sqrt is at zero, and {place} multiplies it by zero. The product was "
+            "taken as zero, which is right for the distance from a point to itself, but not for sqrt(x) ** 2.",
+            GradsightWarning,
+            stacklevel=3,
+        )
+    return mask
+
+
+def defined(term: Any, seed: Any, slope: Any, value: Any, place: str) -> Any:
+    return ops.where(vanishes(term, seed, slope, value, place), 0.0, term)[()]
 
 
 def fitted(gradient: Any, like: Any) -> Any:

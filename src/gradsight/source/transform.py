@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from gradsight.source import ir, printing
-from gradsight.source.analysis import analyse
+from gradsight.source import ir, library, printing, runtime
+from gradsight.source.analysis import Facts, analyse
 from gradsight.source.checks import check
 from gradsight.source.expansion import Expander
 from gradsight.source.ir import Atom, Line, Var
@@ -34,6 +34,7 @@ class Derived:
     code: str
     guards: list[Guard]
     values: dict[str, Any]
+    repeatable: bool  # running it twice has no other effect than running it once
 
     def is_current(self) -> bool:
         return all(guard.holds() for guard in self.guards)
@@ -73,9 +74,20 @@ def _lower(function: Any, name: str, parameters: list[Parameter], lowering: Lowe
     return main
 
 
+def _is_repeatable(main: ir.Procedure, facts: Facts, namespace: Namespace) -> bool:
+    def shows(statement: ir.Statement) -> bool:
+        if not isinstance(statement, ir.Call) or getattr(statement.function, "__module__", "") == runtime.__name__:
+            return isinstance(statement, ir.Hook)
+        effects = library.effects_of(statement, namespace)
+        return library.draws_or_writes(statement) or effects.result in ("effect", "random") or bool(effects.mutated)
+
+    statements = (each for procedure in ir.procedures(main) for each in ir.walk(procedure.body))
+    return not (facts.foreign or any(map(facts.changes, namespace.captured)) or any(map(shows, statements)))
+
+
 def derive(function: Any, name: str, title: str, parameters: list[Parameter], request: Request) -> Derived:
     namespace = Namespace()
-    lowering = Lowering(namespace, request.mode)
+    lowering = Lowering(namespace, request.mode, request.careful)
     main = _lower(function, name, parameters, lowering)
     signatures = [parameter.signature for parameter in parameters]
     facts = Expander(lowering, main, lambda: analyse(main, namespace, signatures, request.wrt)).run()
@@ -93,4 +105,4 @@ def derive(function: Any, name: str, title: str, parameters: list[Parameter], re
     linecache.cache[file] = (len(code), None, code.splitlines(keepends=True), file)
     values["__name__"] = "derived"
     exec(compile(code, file, "exec"), values)
-    return Derived(values[main.name], code, namespace.guards, values)
+    return Derived(values[main.name], code, namespace.guards, values, _is_repeatable(main, facts, namespace))

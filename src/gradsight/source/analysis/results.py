@@ -93,7 +93,9 @@ def dtype_of(facts: Facts, op: ops.Op, args: list[Atom]) -> str:
     if Trait.ELEMENTWISE not in op.traits and op not in (ops.matmul, ops.contract):
         args = args[:1]
     dtypes = facts.dtypes(value for arg in args[op is ops.where :] for value in facts.of(arg))
-    if any(facts.dtypes(facts.of(arg)) == {"f"} for arg in args[op is ops.where :]) and "c" not in dtypes:
+    if "c" in dtypes:
+        return "f" if op is ops.abs else "c"
+    if any(facts.dtypes(facts.of(arg)) == {"f"} for arg in args[op is ops.where :]):
         return "f"
     moves = Trait.LINEAR in op.traits and op not in (ops.mean, ops.cast_like)
     return "i" if dtypes == {"i"} and (moves or op.name in _KEEPS_INTEGERS.split()) else "?"
@@ -174,8 +176,8 @@ def described(facts: Facts, result: str, site: Hashable, args: list[Atom], named
     if result == "indices":
         facts.heap[site][ANY].add(INT)
         return {Value("list", site)}
-    if result == "random":
-        return numeric(facts, site, {None}, "?")
+    if result in ("random", "complex"):
+        return numeric(facts, site, {None}, "c" if result == "complex" else "?")
     arrays: dict[str, set[Rank]] = {
         "like": ranks,
         "order": {None} if "axis" in named or len(args) > 1 else ranks,

@@ -9,6 +9,7 @@ from gradsight.source.library import arranging as arranging
 from gradsight.source.library import numerics as numerics
 from gradsight.source.library import python as python
 from gradsight.source.library import spellings as spellings
+from gradsight.source.library import statistics as statistics
 from gradsight.source.library.python import CONTAINER_METHODS as CONTAINER_METHODS
 from gradsight.source.library.python import CONVERSIONS as CONVERSIONS
 from gradsight.source.library.table import UNLISTED as UNLISTED
@@ -19,5 +20,6 @@ from gradsight.source.library.table import draws_or_writes as draws_or_writes
 from gradsight.source.library.table import effects_of as effects_of
 from gradsight.source.library.table import entry_for as entry_for
 from gradsight.source.library.table import equivalent as equivalent
+from gradsight.source.library.table import makes_complex as makes_complex
 from gradsight.source.library.table import template_for as template_for
 from gradsight.source.library.table import unsupported as unsupported

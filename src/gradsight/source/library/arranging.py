@@ -20,9 +20,11 @@ def _moved_by(function: Any) -> Any:
     return moved
 
 
-for _name in "tile repeat take take_along_axis delete resize diagflat".split():  # noqa: SIM905
+for _name in ("tile", "repeat", "take", "take_along_axis", "delete", "resize", "diagflat"):
     _spellings = (getattr(owner, _name) for owner in (np, ndarray) if hasattr(owner, _name))
     equivalent(*(x for x in _spellings if x is not ndarray.resize), result="array")(_moved_by(getattr(np, _name)))
+for _function in (np.fft.fftshift, np.fft.ifftshift):
+    equivalent(_function, result="array")(_moved_by(_function))
 
 
 @equivalent(np.lib.stride_tricks.sliding_window_view)
@@ -67,7 +69,11 @@ def asarray(x: Array, dtype: Any = None) -> Array:
 
 
 @equivalent(np.array, result="like")
-def array(x: Array, dtype: Any = None, copy: bool = True) -> Array:
+def array(x: Array, dtype: Any = None, copy: bool = True, ndmin: int = 0) -> Array:
+    if ndmin:
+        return ops.reshape(
+            asarray(ops.copy(ops.asarray(x)) if copy else x, dtype), (1,) * (ndmin - np.ndim(x)) + np.shape(x)
+        )
     if not copy:
         return asarray(x, dtype)
     return ops.asarray(ops.copy(ops.asarray(x)) if dtype is None else astype(ops.asarray(x), dtype))
@@ -112,8 +118,8 @@ def full_like(x: Array, fill_value: Array, dtype: Any = None) -> Array:
 
 
 @equivalent(np.copyto, ndarray.fill, eager=True)
-def copyto(x: Array, value: Array) -> None:
-    x[...] = value
+def copyto(x: Array, value: Array, *, where: Any = None) -> None:
+    x[...] = value if where is None else np.where(where, value, x)
 
 
 @equivalent(np.fill_diagonal, eager=True)
@@ -329,3 +335,51 @@ def apply_along_axis(function: Any, axis: int, x: Array, *args: Any) -> Array:
     results = ops.reshape(results, moved.shape[:-1] + results.shape[1:])
     added = np.arange(np.ndim(results) - np.ndim(x) + 1)
     return ops.moveaxis(results, added + np.ndim(x) - 1, added + axis % np.ndim(x))
+
+
+@equivalent(np.fromiter, result="array")
+def fromiter(items: Any, dtype: Any) -> Array:
+    return array(list(items), dtype)
+
+
+@equivalent(np.ndenumerate)
+def ndenumerate(x: Array) -> Any:
+    return [(index, x[index]) for index in np.ndindex(np.shape(x))]
+
+
+@equivalent(np.broadcast_arrays)
+def broadcast_arrays(*arrays: Array) -> Any:
+    shape = np.broadcast(*[np.zeros(np.shape(x), bool) for x in arrays]).shape
+    return [np.broadcast_to(x, shape) for x in arrays]
+
+
+@equivalent(np.partition, result="array")
+def partition(x: Array, kth: Any, axis: int = -1) -> Array:
+    return np.take_along_axis(x, partition_order(x, kth, axis), axis)
+
+
+def partition_order(x: Array, kth: Any, axis: int) -> Array:
+    ranks = np.argsort(np.argsort(np.partition(x, kth, axis), axis, "stable"), axis)
+    return np.take_along_axis(np.argsort(x, axis, "stable"), ranks, axis)
+
+
+def first_places(x: Array) -> Array:
+    return np.unique(x, return_index=True)[1]
+
+
+describe(partition_order, first_places, constant=True, result="array")
+
+
+@equivalent(np.unique)
+def unique(x: Array) -> Array:
+    return ops.ravel(x)[first_places(x)]
+
+
+@equivalent(np.putmask, eager=True)
+def putmask(x: Array, mask: Array, values: Array) -> None:
+    x[...] = np.where(mask, np.resize(values, x.shape), x)
+
+
+@equivalent(np.put_along_axis, eager=True)
+def put_along_axis(x: Array, indices: Array, values: Array, axis: int) -> None:
+    x[np.unravel_index(np.take_along_axis(ops.numbered(x.shape), indices, axis) - 1, x.shape)] = values

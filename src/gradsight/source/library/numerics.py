@@ -1,4 +1,4 @@
-"""NumPy's elementwise functions, statistics, calculus and signals that are made of simpler operations."""
+"""NumPy's elementwise functions, calculus and signals that are made of simpler operations."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from gradsight import ops
 from gradsight.ops import Array
-from gradsight.source.library.arranging import asarray, ndarray
+from gradsight.source.library.arranging import ndarray
 from gradsight.source.library.table import describe, equivalent, unsupported
 
 
@@ -69,129 +69,6 @@ describe(replacements, constant=True, result="array")
 @equivalent(np.nan_to_num, result="array")
 def nan_to_num(x: Array, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
     return np.where(np.isfinite(x), x, replacements(x, nan=nan, posinf=posinf, neginf=neginf))
-
-
-def _with_dtype(op: ops.Op) -> Any:
-    def reduced(x: Array, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Array:
-        return op(asarray(x, dtype), axis, keepdims)
-
-    return reduced
-
-
-def _reducing(op: ops.Op) -> Any:
-    return lambda x, axis=0, keepdims=False: op(x, axis, keepdims)
-
-
-def _outer(op: ops.Op) -> Any:
-    return lambda a, b: op(ops.reshape(a, np.shape(a) + (1,) * np.ndim(b)), b)
-
-
-for _op in (ops.sum, ops.mean, ops.prod):
-    equivalent(_op.numpy, getattr(ndarray, _op.name), result="array")(_with_dtype(_op))
-for _ufunc, _op in ((np.add, ops.sum), (np.multiply, ops.prod), (np.maximum, ops.max), (np.minimum, ops.min)):
-    equivalent(_ufunc.reduce, result="array")(_reducing(_op))
-for _op in (ops.add, ops.subtract, ops.multiply, ops.divide, ops.power, ops.maximum, ops.minimum):
-    equivalent(_op.numpy.outer, result="array")(_outer(_op))  # type: ignore[attr-defined]
-
-
-@equivalent(np.logaddexp.reduce, result="array")
-def logsumexp(x: Array, axis: Any = 0, keepdims: bool = False) -> Array:
-    top = ops.max(x, axis, True)
-    top = np.where(np.isfinite(top), top, 0.0)
-    result = ops.log(ops.sum(ops.exp(x - top), axis, True)) + top
-    return ops.sum(result, axis, keepdims)
-
-
-@equivalent(np.nansum, result="array")
-def nansum(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    return ops.sum(np.where(np.isnan(x), 0.0, x), axis, keepdims)
-
-
-@equivalent(np.nanmean, result="array")
-def nanmean(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    return nansum(x, axis, keepdims) / ops.sum(ops.indicator(~np.isnan(x), x), axis, keepdims)
-
-
-@equivalent(np.nanmax, result="array")
-def nanmax(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    return ops.max(np.where(np.isnan(x), -np.inf, x), axis, keepdims)
-
-
-@equivalent(np.nanmin, result="array")
-def nanmin(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    return -nanmax(np.negative(x), axis, keepdims)
-
-
-@equivalent(np.var, ndarray.var, result="array")
-def var(x: Array, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Array:
-    centred = ops.subtract(x, ops.mean(x, axis, True))
-    return ops.sum(centred * centred, axis, keepdims) / (ops.count(ops.shape(x), axis) - ddof)
-
-
-@equivalent(np.std, ndarray.std, result="array")
-def std(x: Array, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Array:
-    return ops.sqrt(var(x, axis, ddof=ddof, keepdims=keepdims))
-
-
-@equivalent(np.ptp, result="array")
-def ptp(x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
-    return ops.max(x, axis, keepdims) - ops.min(x, axis, keepdims)
-
-
-@equivalent(np.average)
-def average(x: Array, axis: Any = None, weights: Array = None, *, keepdims: bool = False) -> Array:
-    if weights is None:
-        return ops.mean(x, axis, keepdims)
-    if np.shape(weights) != np.shape(x):
-        weights = ops.swapaxes(ops.reshape(weights, (1,) * (np.ndim(x) - 1) + (-1,)), -1, axis)
-    return ops.sum(ops.multiply(x, weights), axis, keepdims) / ops.sum(weights, axis, keepdims)
-
-
-@equivalent(np.quantile, result="array")
-def quantile(x: Array, q: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
-    shape = ops.shape(x)
-    axes, count = ops.axes_of(shape, axis), ops.count(shape, axis)
-    moved = ops.moveaxis(x, axes, np.arange(len(axes)))
-    rows = np.sort(ops.reshape(moved, (count, -1)), 0)
-    place = ops.ravel(q) * (count - 1)
-    below = np.floor(place).astype(int)
-    share = ops.cast_like(place - below, rows)[:, None]
-    result = rows[below] * (1 - share) + rows[np.minimum(below + 1, count - 1)] * share
-    result = np.where(np.isnan(rows[-1]), np.nan, result)
-    return ops.reshape(result, np.shape(q) + np.shape(ops.sum(np.zeros(shape, bool), axis, keepdims)))[()]
-
-
-@equivalent(np.percentile, result="array")
-def percentile(x: Array, q: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
-    return quantile(x, ops.divide(q, 100), axis, keepdims=keepdims)
-
-
-@equivalent(np.median, result="array")
-def median(x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
-    return quantile(x, 0.5, axis, keepdims=keepdims)
-
-
-@equivalent(np.cov, result="array")
-def cov(x: Array, y: Array = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Array:
-    rows = np.atleast_2d(x if rowvar else np.transpose(x))
-    if y is not None:
-        rows = ops.concatenate((rows, np.atleast_2d(y if rowvar else np.transpose(y))))
-    centred = rows - ops.mean(rows, 1, True)
-    return ops.squeeze(centred @ centred.T / (rows.shape[1] - (int(not bias) if ddof is None else ddof)))
-
-
-@equivalent(np.corrcoef, result="array")
-def corrcoef(x: Array, y: Array = None, rowvar: bool = True) -> Array:
-    covariance = cov(x, y, rowvar)
-    spread = np.sqrt(np.diag(covariance))
-    return covariance / spread[:, None] / spread
-
-
-@equivalent(np.bincount, result="array")
-def bincount(x: Array, weights: Array = None, minlength: int = 0) -> Array:
-    return ops.scatter(
-        1.0 if weights is None else weights, x, np.shape(np.bincount(x.astype(int), minlength=minlength))
-    )
 
 
 @equivalent(np.linspace, result="vector")
@@ -294,3 +171,70 @@ def arange(*bounds: Any) -> Array:
         unsupported("np.arange up to a value that has a derivative")
     step = bounds[2] if len(bounds) == 3 else 1.0
     return bounds[0] + step * np.arange(max(0, math.ceil((bounds[1] - bounds[0]) / step)))
+
+
+@equivalent(np.geomspace, result="array")
+def geomspace(start: Array, stop: Array, num: int = 50, endpoint: bool = True) -> Array:
+    return start * np.exp(linspace(0.0, np.log(stop / start), num, endpoint))
+
+
+@equivalent(np.polyfit)
+def polyfit(x: Array, y: Array, deg: int) -> Array:
+    powers = vander(x, deg + 1)
+    scale = np.linalg.norm(powers, axis=0)
+    return (np.linalg.pinv(powers / scale) / scale[:, None]) @ np.asarray(y)
+
+
+@equivalent(np.polyder)
+def polyder(p: Array, m: int = 1) -> Array:
+    p = np.asarray(p)
+    for _ in range(m):
+        p = p[:-1] * np.arange(len(p) - 1, 0, -1)
+    return p
+
+
+@equivalent(np.polynomial.polynomial.polyval, result="array")
+def ascending_polyval(x: Array, c: Any) -> Array:
+    if np.ndim(c) != 1:
+        unsupported("a table of coefficients")
+    return polyval(c[::-1], np.asarray(x))
+
+
+@equivalent(np.unwrap, result="array")
+def unwrap(p: Array, axis: int = -1) -> Array:
+    return p + turns(p, axis)
+
+
+def turns(p: Array, axis: int) -> Array:
+    return np.unwrap(p, axis=axis) - p
+
+
+describe(turns, constant=True, result="array")
+
+
+@equivalent(np.modf, math.modf)
+def modf(x: Array) -> Any:
+    return x - ops.trunc(x), ops.trunc(x)
+
+
+@equivalent(np.ldexp, math.ldexp, result="array")
+def ldexp(x: Array, exponent: Array) -> Array:
+    return x * 2.0**exponent
+
+
+@equivalent(math.lgamma, result="float")
+def lgamma(x: Array) -> Array:
+    """Stirling's series, taken where it is exact to rounding and brought back by the recurrence."""
+    if np.any(np.less_equal(x, 0)):
+        unsupported("the gamma function of a number that is not positive")
+    z, back = ops.add(x, 16.0), ops.log(x)
+    for k in range(1, 16):
+        back = back + ops.log(ops.add(x, k))
+    w = 1 / (z * z)
+    series = (1 / 12 - w * (1 / 360 - w * (1 / 1260 - w * (1 / 1680 - w / 1188)))) / z
+    return (z - 0.5) * ops.log(z) - z + 0.5 * math.log(2 * math.pi) + series - back
+
+
+@equivalent(math.gamma, result="float")
+def gamma(x: Array) -> Array:
+    return ops.exp(lgamma(x))

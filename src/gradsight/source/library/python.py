@@ -263,7 +263,7 @@ describe(runtime.keys, constant=True)
 describe(runtime.order, constant=True, result="indices")
 describe(runtime.place_of_extreme, constant=True, result="int")
 describe(runtime.unbroadcast, op=ops.unbroadcast)
-for _helper in "total frozen accumulate add_at accumulate_at replace buffer fitted".split():  # noqa: SIM905
+for _helper in "total frozen accumulate add_at accumulate_at replace buffer fitted defined".split():  # noqa: SIM905
     equivalent(getattr(runtime, _helper), eager=True)(getattr(runtime, _helper))
 
 

@@ -58,13 +58,6 @@ equivalent(*_both("max"))(_extreme(ops.max, ops.maximum, torch.argmax))
 equivalent(*_both("min"))(_extreme(ops.min, ops.minimum, torch.argmin))
 
 
-def is_tensor(x: Any) -> bool:
-    return isinstance(x, Tensor)
-
-
-describe(is_tensor, constant=True, result="is_array")
-
-
 def _gathered(sizes: Any) -> Any:
     """The sizes in ``x.view(2, 3)`` or ``x.view((2, 3))``."""
     return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes

@@ -6,7 +6,7 @@ from scipy import special
 
 from gradsight import ops
 from gradsight.ops import Array
-from gradsight.source.library import numerics
+from gradsight.source.library import numerics, statistics
 from gradsight.source.library.table import describe, equivalent
 
 for _name in ("expit", "erf", "erfc", "log1p", "expm1", "cbrt"):
@@ -15,7 +15,7 @@ for _name in ("expit", "erf", "erfc", "log1p", "expm1", "cbrt"):
 
 @equivalent(special.logsumexp)
 def logsumexp(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
-    return numerics.logsumexp(a, axis, keepdims)
+    return statistics.logsumexp(a, axis, keepdims)
 
 
 @equivalent(special.log_softmax)
@@ -36,3 +36,12 @@ def logit(x: Array) -> Array:
 @equivalent(special.ndtr)
 def ndtr(x: Array) -> Array:
     return 0.5 * ops.erfc(-x * 0.5**0.5)
+
+
+equivalent(special.gammaln)(numerics.lgamma)
+equivalent(special.gamma)(numerics.gamma)
+
+
+@equivalent(special.xlogy)
+def xlogy(x: Array, y: Array) -> Array:
+    return x * ops.log(ops.where((x == 0) & (y == 0), 1.0, y))

@@ -76,7 +76,7 @@ _constant(
     zeros="zeros",
     shadow="shadow",
     bool="is_mutable is_part joins",
-    array="last_writes",
+    array="last_writes vanishes",
     unknown="seed positions",
     effect="refuse check_container check_writable check_keywords check_apart check_ranks",
 )

@@ -38,7 +38,7 @@ class Effects(NamedTuple):
 
 UNLISTED = Entry()
 ENTRIES: dict[Any, Entry] = {}
-_PLUGINS = {"torch": "pytorch", "tensorflow": "tensorflow", "scipy.special": "special"}
+_PLUGINS = {"torch": "pytorch", "tensorflow": "tensorflow", "scipy.special": "special", "scipy.linalg": "linalg"}
 _VIEWS = """array asarray asanyarray ascontiguousarray asfortranarray atleast_1d atleast_2d atleast_3d split
 array_split hsplit vsplit dsplit unstack reshape ravel squeeze diag diagonal rot90 flip flipud fliplr broadcast_arrays
 real imag require sliding_window_view as_strided trim_zeros nditer rollaxis matrix_transpose transpose einsum
@@ -95,7 +95,7 @@ def entry_for(function: Any, namespace: Namespace) -> Entry:
     if not callable(function) and not hasattr(function, "__objclass__"):
         return UNLISTED
     package = package_of(function)
-    _load_plugins({package, "scipy"})
+    _load_plugins({package, "scipy"})  # SciPy's ufuncs do not name their package
     if package in ("torch", "tensorflow"):
         namespace.foreign.append(sys.modules[package].Tensor)
     if not _hashable(function):
@@ -120,6 +120,11 @@ def array_method(name: str, namespace: Namespace) -> Any:
         if method is not None and _hashable(method) and method in ENTRIES:
             return method
     return None
+
+
+def makes_complex(function: Any) -> bool:
+    name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
+    return "fft" in module and name.endswith(("fft", "fft2", "fftn"))
 
 
 def advice(name: str) -> str:
@@ -152,6 +157,8 @@ def effects_of(call: ir.Call, namespace: Namespace) -> Effects:
     computes = package in ("numpy", "scipy", "math", "torch", "tensorflow") or hasattr(function, "inlined")
     if name == "array":
         return Effects(False, entry.result, mutated, "copy" in call.keywords)
+    if makes_complex(function) and not name.startswith(("irfft", "hfft")) and not mutated:
+        return Effects(False, "complex", [], False)
     aliases = name in _VIEWS.split() or bool(mutated) if computes else entry.result == "unknown"
     return Effects(False, "unknown" if mutated else entry.result, mutated, aliases)
 

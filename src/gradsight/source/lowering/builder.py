@@ -5,7 +5,7 @@ import builtins
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import Any
 
@@ -41,6 +41,12 @@ class Frame:
     nesting: int  # how many branches and loops are around the call
     serial: int
     comprehension: bool = False
+    returned: bool = False
+
+    def key_of(self, name: str) -> "Key | None":
+        if name in self.names:
+            return self, name
+        return self.parent.key_of(name) if self.parent else None
 
 
 @dataclass(eq=False)
@@ -51,6 +57,7 @@ class Closure:
     frame: Frame
     defaults: dict[str, Atom] = field(default_factory=dict)
     varies: bool = False  # made in a branch or loop, with values of its own
+    packed: "list[Key] | None" = None  # it is held as a tuple: its name, these variables, and its defaults
 
     def __call__(self) -> None:
         raise NotImplementedError
@@ -135,17 +142,16 @@ class Builder(ABC):
         slots = "".join(f"{{{position}}}, " for position in range(len(items)))
         target = self.temporary()
         target.items = items if kind == "tuple" else None
-        self.escape(*items)
+        items = [self.stored(item) for item in items]
         return self.add(ir.Build(self.line, target, items, f"({slots})" if kind == "tuple" else f"[{slots}]", kind))
 
     def mapping(self, keys: list[Atom], values: list[Atom]) -> Var:
         slots = ", ".join(f"{{{position + len(keys)}}}: {{{position}}}" for position in range(len(keys)))
-        self.escape(*values)
+        values = [self.stored(value) for value in values]
         return self.add(ir.Build(self.line, self.temporary(), [*values, *keys], "{{ " + slots + " }}", "dict"))
 
     def method(self, receiver: Atom, name: str, *args: Atom) -> Var:
-        self.escape(*args)
-        return self.add(ir.Call(self.line, self.temporary(), [receiver, *args], method=name))
+        return self.add(ir.Call(self.line, self.temporary(), [receiver, *map(self.stored, args)], method=name))
 
     def run(self, function: Callable[..., Any], *args: Atom) -> Atom:
         return self.call(self.namespace.constant(function), list(args))
@@ -159,6 +165,26 @@ class Builder(ABC):
                 and atom not in self.escaped
             ):
                 self.escaped.append(atom)
+
+    def stored(self, atom: Atom) -> Atom:
+        """`atom` as a container holds it. A function made in a loop or branch takes its own values along."""
+        self.escape(atom)
+        closure = atom.value if isinstance(atom, Const) else None
+        if not isinstance(closure, Closure) or not closure.varies:
+            return atom
+        body = closure.node.body if isinstance(closure.node.body, list) else [closure.node.body]
+        names = {node.id for part in body for node in ast.walk(part) if isinstance(node, ast.Name)}
+        names -= {arg.arg for arg in ast.iter_child_nodes(closure.node.args) if isinstance(arg, ast.arg)}
+        keys = [key for key in map(closure.frame.key_of, sorted(names)) if key is not None and key[0].nesting]
+        if any(not key[0].returned or key in self.nonlocals or key not in self.env for key in keys):
+            return atom  # the values may yet change
+        held = [*(self.env[key] for key in keys), *closure.defaults.values()]
+        if any(isinstance(each, Const) and isinstance(each.value, Closure) and each.value.varies for each in held):
+            return atom
+        keys = [key for key in keys if isinstance(self.env[key], Var)]
+        name = Const(replace(closure, varies=False, packed=keys), repr(f"<{self.namespace.fresh('closure')}>"), False)
+        defaults = [each for each in closure.defaults.values() if isinstance(each, Var)]
+        return self.sequence("tuple", [name, *(self.env[key] for key in keys), *defaults])
 
     def admit(self, variable: Var, signature: Signature) -> None:
         """Take note of the functions and objects in a value from outside."""
@@ -174,14 +200,8 @@ class Builder(ABC):
                 self.admit(atom, self.namespace.captured[atom])
         return self._outside[key]
 
-    def key_of(self, name: str) -> Key | None:
-        frame: Frame | None = self.frame
-        while frame is not None and name not in frame.names:
-            frame = frame.parent
-        return None if frame is None else (frame, name)
-
     def lookup(self, name: str) -> Atom:
-        key = self.key_of(name)
+        key = self.frame.key_of(name)
         if key is not None:
             if key not in self.env:
                 raise self.line.refusal(f"{name!r} is read before it has a value.")
@@ -201,7 +221,7 @@ class Builder(ABC):
 
     def bind(self, name: str, value: Atom, copy: bool = True) -> None:
         """Give a Python variable a value, in a variable of the program that has its name."""
-        key = self.key_of(name) or (self.frame, name)
+        key = self.frame.key_of(name) or (self.frame, name)
         if isinstance(value, Var) and value.owner is None and self.frame.quoted:
             value.text, value.owner = self.namespace.fresh(name), key
         elif copy and self.frame.quoted and (isinstance(value, Var) or value.literal):
@@ -238,11 +258,7 @@ class Builder(ABC):
 
     def joining(self, key: Key) -> Var:
         frame, name = key
-        return (
-            Var(self.namespace.fresh(name), key)
-            if frame.quoted or name[0] == "$"
-            else Var(self.namespace.temporary(), key)
-        )
+        return Var(self.namespace.fresh(name) if frame.quoted else self.namespace.temporary(), key)
 
     def branch(self, test: Atom, then: Callable[[], Atom | None], otherwise: Callable[[], Atom | None]) -> Atom:
         """Lower two alternatives, and join what they assign and the values that they give."""
@@ -261,7 +277,12 @@ class Builder(ABC):
         statement = ir.If(line, None, [test], body, orelse, [])
 
         def join(target: Var, a: Atom, b: Atom) -> Var:
-            self.escape(a, b)
+            outer, env = self.block, self.env
+            self.block, self.env = body, left
+            a = self.stored(a)
+            self.block, self.env = orelse, right
+            b = self.stored(b)
+            self.block, self.env = outer, env
             body.append(ir.Copy(body[-1].line if body else line, target, [a]))
             orelse.append(ir.Copy(orelse[-1].line if orelse else line, target, [b]))
             statement.joined.append(target)

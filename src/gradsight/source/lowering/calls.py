@@ -1,11 +1,12 @@
-"""Lowering calls: operations, users' templates, inlined helpers and recursive procedures."""
+"""Lowering calls: finding out whether one is an operation, has a user's template, or is a helper to inline."""
 
 import ast
 import dis
 import functools
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import itertools
+from contextlib import suppress
+from dataclasses import replace
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
@@ -13,35 +14,23 @@ import numpy as np
 
 from gradsight import ops
 from gradsight.source import ir, library, runtime
-from gradsight.source.ir import FALSE, NONE, Atom, Const, Unsupported, Var, literal
-from gradsight.source.lowering.builder import Closure, assigned_names, own_nodes
-from gradsight.source.lowering.statements import Statements
-from gradsight.source.namespace import Namespace
-from gradsight.source.reading import FunctionNode, is_library, syntax_of, text_of
+from gradsight.source.ir import NONE, Atom, Const, Unsupported, Var, literal
+from gradsight.source.lowering.builder import Closure
+from gradsight.source.lowering.inlining import Inlining, Named, literal_of
+from gradsight.source.reading import FunctionNode, is_library, syntax_of
 
-Named = dict[str, Atom]
 _READS_ONLY = ("get", "items", "keys", "values", "index", "count")
-_DEEPEST = 40
-
-
-class Mismatch(Unsupported):
-    """The arguments do not fit the function's parameters."""
 
 
 def _is_function(atom: Atom) -> bool:
     return isinstance(atom, Const) and callable(atom.value) and not isinstance(atom.value, type)
 
 
-def _literal_of(value: Any) -> Const | None:
-    simple = value is None or type(value) in (bool, int, str) or (type(value) is float and value == value)
-    return literal(value) if simple else None
+def _packs(other: Any, closure: Closure) -> bool:
+    return isinstance(other, Closure) and other.packed is not None and other.node is closure.node
 
 
-class Lowering(Statements):
-    def __init__(self, namespace: Namespace, mode: str) -> None:
-        super().__init__(namespace, mode)
-        self._stack: list[tuple[Any, dict[Any, ir.Procedure]]] = []
-
+class Lowering(Inlining):
     def _call(self, node: ast.Call) -> Atom:
         function, method = self._callee(node.func)
         value = function.value if isinstance(function, Const) and not method else None
@@ -68,8 +57,7 @@ class Lowering(Statements):
             return self.run(library.python.transposed, *args)
         if not method and not starred:
             return self.call(function, args, named)
-        self.escape(*args)
-        operands = [function, *args, *named.values()]
+        operands = [function, *map(self.stored, args), *named.values()]
         stars = tuple(position + 1 for position in starred)
         return self.add(ir.Call(self.line, self.temporary(), operands, tuple(named), method, starred=stars))
 
@@ -93,7 +81,7 @@ class Lowering(Statements):
             return None
         names = [arg.arg for arg in (*node.args.posonlyargs, *node.args.args) if arg.arg not in named]
         at, sequence = starred[0], self.run(runtime.sequence, args[starred[0]])
-        defaults = self._defaults(value)
+        defaults = self.defaults(value)
         count = len(names) - len(args) + 1
         if at + 1 < len(args) or not any(name in defaults for name in names[at:]):
             return [*args[:at], *self.unpack(sequence, count), *args[at + 1 :]]
@@ -112,7 +100,7 @@ class Lowering(Statements):
         if node is None or node.args.kwarg:
             raise self.line.refusal("`**` is supported only in calls of your own functions with named parameters.")
         names = [arg.arg for arg in (*node.args.args[count:], *node.args.kwonlyargs) if arg.arg not in named]
-        defaults = self._defaults(value)
+        defaults = self.defaults(value)
         self.run(runtime.check_keywords, given, literal(tuple(names)))
         return {
             name: self.method(given, "get", literal(name), defaults[name])
@@ -128,7 +116,7 @@ class Lowering(Statements):
                 return self.opaque(function, args, named)
             return self._dispatch(function, [*self.escaped], args, named)
         value = function.value
-        for attempt in (self._folded, self._templated, self.operation, self._unwrapped):
+        for attempt in (self._folded, self._templated, self.into, self.operation, self._unwrapped):
             result = attempt(function, args, named)
             if result is not None:
                 return result
@@ -158,44 +146,45 @@ class Lowering(Statements):
             raise last.failure
         return result
 
-    def given(self, value: Any) -> Atom:
-        return self._default({"default": value}, "default")
-
     def opaque(self, function: Atom, args: list[Atom], named: Named, failure: Unsupported | None = None) -> Var:
         operands = [function, *args, *named.values()]
         if any(isinstance(each, Const) and isinstance(each.value, Closure) for each in operands):
             raise failure or self.line.refusal(f"{function.text} is given a local function, and has no rule or source.")
         return self.add(ir.Call(self.line, self.temporary(), operands, tuple(named), failure=failure))
 
-    @contextmanager
-    def tentatively(self) -> Iterator[None]:
-        """Leave no trace of code that turns out to be unsupported."""
-        block, length, env, line = self.block, len(self.block), dict(self.env), self.line
-        try:
-            yield
-        except Unsupported:
-            self.block, self.env, self.line = block, env, line
-            del block[length:]
-            raise
-
     def _dispatch(self, function: Var, candidates: list[Const], args: list[Atom], named: Named) -> Atom:
         """Call a function that is known only when the program runs, by asking which of the known ones it is."""
         if not candidates:
             return self._refuse_later(self.line.refusal(f"it is not known which function {function.text} is."))
         candidate, *others = candidates
-        local = isinstance(candidate.value, Closure)
+        closure = candidate.value if isinstance(candidate.value, Closure) else None
+        packed = closure is not None and closure.packed is not None
 
         def call() -> Atom:
             try:
-                if local and candidate.value.varies:
-                    raise self.line.refusal("a function made in a loop or branch is called through a variable.")
+                if closure and closure.varies:
+                    raise self.line.refusal("a function made in a loop or branch reads variables that may yet change.")
                 with self.tentatively():
+                    if closure and packed:
+                        return self._call_packed(closure, function, args, named)
                     return self.call(candidate, args, named)
             except Unsupported as error:
                 return self._refuse_later(error)
 
-        test = self.plain("{0} == {1}", [function, candidate], "bool")
+        if closure and closure.varies and any(_packs(other.value, closure) for other in others):
+            return self._dispatch(function, others, args, named)
+        question = "isinstance({0}, tuple) and {0}[0] == {1}" if packed else "{0} == {1}"
+        test = self.plain(question, [function, candidate], "bool")
         return self.branch(test, call, lambda: self._dispatch(function, others, args, named))
+
+    def _call_packed(self, closure: Closure, holder: Var, args: list[Atom], named: Named) -> Atom:
+        items = (self.item(holder, literal(position)) for position in itertools.count(1))
+        before = {key: self.env[key] for key in closure.packed or ()}
+        self.env.update({key: next(items) for key in before})
+        defaults = {name: next(items) if isinstance(atom, Var) else atom for name, atom in closure.defaults.items()}
+        result = self.inline(replace(closure, defaults=defaults), args, named)
+        self.env.update(before)
+        return result
 
     def _refuse_later(self, error: Unsupported) -> Atom:
         self.effect("rt.refuse({0})", [literal(str(error))])
@@ -228,12 +217,12 @@ class Lowering(Statements):
     def _static(self, value: Any) -> Atom:
         if isinstance(value, tuple):
             return self.sequence("tuple", [self._static(item) for item in value])
-        return _literal_of(value) or self.namespace.constant(value)
+        return literal_of(value) or self.namespace.constant(value)
 
     def _named_tuple(self, function: Const, args: list[Atom], named: Named) -> Atom:
         kind = function.value
         given = {**dict(zip(kind._fields, args, strict=False)), **named}
-        items = [given.get(name) or self._default(kind._field_defaults, name) for name in kind._fields]
+        items = [given.get(name) or self.default(kind._field_defaults, name) for name in kind._fields]
         result = self.sequence("tuple", items)
         build = self.block[-1]
         assert isinstance(build, ir.Build)
@@ -261,7 +250,7 @@ class Lowering(Statements):
             raise self.line.refusal(
                 f"the call does not fit the rule {template.__name__}({result}, {', '.join(names)})."
             )
-        operands = [given.get(name) or self._default(defaults, name) for name in names]
+        operands = [given.get(name) or self.default(defaults, name) for name in names]
         keywords = {new: old for old, new in (renamed if defaults or named else {}).items()}
         slots = [f"{{{i}}}" if i < len(args) else f"{keywords.get(name, name)}={{{i}}}" for i, name in enumerate(names)]
         snippet = self.snippet(node.body, {"d", result, *names}, lambda name: self.free_name(template, name))
@@ -269,15 +258,29 @@ class Lowering(Statements):
         extra = list(snippet.names.values())
         return self.add(ir.Custom(self.line, self.temporary(), operands + extra, code, snippet, result, names))
 
+    def into(self, function: Const, args: list[Atom], named: Named) -> Atom | None:
+        """A library's function that is told where to put its result, and perhaps which elements to compute."""
+        value, named = function.value, dict(named)
+        is_ufunc = isinstance(value, np.ufunc) and value.nout == 1
+        if is_ufunc and len(args) == value.nin + 1:
+            *args, named["out"] = args
+        entry, out = library.entry_for(value, self.namespace), named.pop("out", NONE)
+        if out is NONE or not (entry.op or entry.equivalent):
+            return None
+        if is_ufunc and "where" in named:
+            mask = named.pop("where")
+            safe = [self.run(ops.where, mask, arg, literal(0.5)) for arg in args]  # the rest may be out of the domain
+            result = self.run(ops.where, mask, self.call(function, safe, named), out)
+        else:
+            result = self.call(function, args, named)
+        self.add(ir.Store(self.line, None, [out, result], ir.Index([literal(...)])))
+        return out
+
     def operation(self, function: Const, args: list[Atom], named: Named) -> Atom | None:
         """A call of a function that is one of the vocabulary's operations, with the same parameters."""
         op = library.entry_for(function.value, self.namespace).op
         if op is None:
             return None
-        if named.get("out", NONE) is not NONE:
-            result = self.call(function, args, {name: atom for name, atom in named.items() if name != "out"})
-            self.add(ir.Store(self.line, None, [named["out"], result], ir.Index([literal(...)])))
-            return named["out"]
         if op is not function.value and len(args) > len(op.required) + min(len(op.defaults), 1):
             return None  # NumPy's further positional parameters are not the operation's
         try:
@@ -299,7 +302,7 @@ class Lowering(Statements):
             return self.inline(library.python.partial, args, named)
         if isinstance(value, functools.partial):
             given = [self.outside((id(value), i), lambda i=i: value.args[i], "given") for i in range(len(value.args))]  # type: ignore[misc]
-            fixed = {name: self._default(value.keywords, name) for name in value.keywords}
+            fixed = {name: self.default(value.keywords, name) for name in value.keywords}
             return self.call(self.namespace.constant(value.func), [*given, *args], {**fixed, **named})
         if isinstance(value, MethodType) and not is_library(value.__func__):
             return self.call(
@@ -313,94 +316,3 @@ class Lowering(Statements):
         ):
             return self.call(self.namespace.constant(method), [function, *args], named)
         return None
-
-    def _default(self, defaults: dict[str, Any], name: str) -> Atom:
-        value = defaults[name]
-        key = (id(value), name)
-        return _literal_of(value) or self.outside(key, lambda: value, name)
-
-    def _defaults(self, function: FunctionType | Closure) -> Named:
-        if isinstance(function, Closure):
-            return function.defaults
-        code = function.__code__
-        names = code.co_varnames[: code.co_argcount][::-1]
-        values = {
-            **dict(zip(names, (function.__defaults__ or ())[::-1], strict=False)),
-            **(function.__kwdefaults__ or {}),
-        }
-        return {name: self._default(values, name) for name in values}
-
-    def _parameters(
-        self, function: FunctionType | Closure, node: FunctionNode, args: list[Atom], named: Named
-    ) -> Named:
-        spec = node.args
-        names = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
-        every = names + [arg.arg for arg in spec.kwonlyargs]
-        extra = {name: atom for name, atom in named.items() if name not in every}
-        bound = {**self._defaults(function), **dict(zip(names, args, strict=False)), **named}
-        surplus = (len(args) > len(names) and not spec.vararg) or (extra and not spec.kwarg)
-        if surplus or any(name not in bound for name in every) or named.keys() & set(names[: len(args)]):
-            title = getattr(node, "name", "lambda").rstrip("_")
-            raise Mismatch(self.line.refusal(f"the call does not fit {title}({ast.unparse(spec)}).").args[0])
-        bound = {name: bound[name] for name in every}
-        if spec.vararg:
-            bound[spec.vararg.arg] = self.sequence("tuple", args[len(names) :])
-        if spec.kwarg:
-            bound[spec.kwarg.arg] = keywords = self.mapping([literal(name) for name in extra], list(extra.values()))
-            keywords.fields = extra
-        return bound
-
-    def inline(self, function: Any, args: list[Atom], named: Named) -> Atom:
-        node = function.node if isinstance(function, Closure) else syntax_of(function)
-        if node is None:
-            name = getattr(function, "__name__", "")
-            raise self.line.refusal(
-                f"the source of {name} cannot be found, or has changed since it was loaded. {library.advice(name)}"
-            )
-        bound = self._parameters(function, node, args, named)
-        functions = {name: atom for name, atom in bound.items() if isinstance(atom, Const) and not atom.literal}
-        key = (function, *(id(atom.value) for atom in functions.values()))
-        callers = [procedures for entered, procedures in self._stack if entered == key]
-        if not callers:
-            if len(self._stack) > _DEEPEST:
-                raise self.line.refusal("a recursive call is given a new function each time.")
-            return self._body(function, node, bound, key)
-        procedures = callers[0]
-        passed = {name: atom for name, atom in bound.items() if name not in functions}
-        if key not in procedures:
-            parameters = {name: Var(self.namespace.fresh(name), (key, name)) for name in passed}
-            name = self.namespace.fresh(getattr(node, "name", "function"))
-            procedure = procedures[key] = ir.Procedure(name, list(parameters.values()))
-            before = dict(self.env)
-            with self.writing() as procedure.body:
-                procedure.result = self._body(function, node, {**functions, **parameters}, key)
-            if any(self.env[each] is not atom for each, atom in before.items()):
-                raise self.line.refusal("a recursive function assigns a `nonlocal` variable. Return the value instead.")
-        self.escape(*passed.values())
-        return self.add(ir.Invoke(self.line, self.temporary(), list(passed.values()), procedures[key]))
-
-    def _body(self, function: FunctionType | Closure, node: FunctionNode, bound: Named, key: Any) -> Atom:
-        body = node.body if isinstance(node.body, list) else [ast.copy_location(ast.Return(node.body), node)]
-        borrowed = {name for each in own_nodes(body) if isinstance(each, ast.Nonlocal) for name in each.names}
-        names = {*bound, *assigned_names(body)} - borrowed
-        if isinstance(function, Closure):
-            frame = self.new_frame(function.frame.function, function.frame.lines, names, function.frame)
-        else:
-            frame = self.new_frame(function, text_of(function).split("\n"), names, None)
-        lent = {name for each in ast.walk(node) if isinstance(each, ast.Nonlocal) for name in each.names}
-        self.nonlocals += [(frame, name) for name in sorted(lent & names)]
-        self._stack.append((key, {}))
-        try:
-            with self.inside(frame):
-                for each in own_nodes(body):  # even where it is never reached, it makes the function a generator
-                    if isinstance(each, ast.Yield | ast.YieldFrom):
-                        self.locate(each)
-                        self.expression(each)
-                self.set_flags(FALSE, "$skip", "$stop", "$done")
-                self.set_flags(NONE, "$result")
-                for name, atom in bound.items():
-                    self.bind(name, atom, copy=False)
-                self.statements(body)
-                return self.flag("$result")
-        finally:
-            self._stack.pop()

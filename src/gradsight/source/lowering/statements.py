@@ -91,7 +91,7 @@ class Statements(Expressions):
         self.set_flags(TRUE, "$skip")
 
     def _nonlocal(self, node: ast.Nonlocal) -> None:
-        if any(self.key_of(name) is None for name in node.names):
+        if any(self.frame.key_of(name) is None for name in node.names):
             raise self.line.refusal("`nonlocal` reaches outside the function. Return the value instead.")
 
     def _assert(self, node: ast.Assert) -> None:
@@ -144,7 +144,7 @@ class Statements(Expressions):
         if isinstance(node, ast.Name):
             self.bind(node.id, value, copy=node.id != "$total")
         elif isinstance(node, ast.Subscript):
-            self.escape(value)
+            value = self.stored(value)
             base = self.changed(self.expression(node.value))
             self.add(ir.Store(self.line, None, [base, value], self.index(node.slice)))
         elif isinstance(node, ast.Tuple | ast.List):
@@ -185,7 +185,7 @@ class Statements(Expressions):
         args, op = [base, self.expression(node.value)], ARITHMETIC[type(node.op)]
         if isinstance(place, ast.Subscript):
             return self.add(ir.Update(self.line, None, args, op, index))
-        key = self.key_of(place.id)
+        key = self.frame.key_of(place.id)
         assert key is not None
         self.env[key] = self.add(ir.Update(self.line, self.joining(key), args, op))
 
@@ -288,7 +288,7 @@ class Statements(Expressions):
     ) -> None:
         frame, line = self.frame, self.line
         head = node.target if isinstance(node, ast.For) else node.test
-        keys = [key for key in map(self.key_of, assigned_names([head, *node.body])) if key is not None]
+        keys = [key for key in map(self.frame.key_of, assigned_names([head, *node.body])) if key is not None]
         flags = ["$done", "$result"] * _contains(node.body, ast.Return) + ["$stop"] * bool(node.orelse)
         flags += ["$proceed"] * (form == "while")
         carried = {}

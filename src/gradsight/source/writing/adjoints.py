@@ -15,8 +15,10 @@ from gradsight.source.writing.writer import Lines, Writer, as_value
 
 
 class Adjoints(Writer):
-    def __init__(self, main: ir.Procedure, facts: Facts, namespace: Namespace, restored: set[Hashable]) -> None:
-        super().__init__(main, facts, namespace)
+    def __init__(
+        self, main: ir.Procedure, facts: Facts, namespace: Namespace, careful: bool, restored: set[Hashable]
+    ) -> None:
+        super().__init__(main, facts, namespace, careful)
         self.restored = restored  # the sites whose old contents the backward pass reads
         self.forward: Lines = []
         self.backward: Lines = []

@@ -101,7 +101,7 @@ class ForwardWriter(Writer):
         terms = []
         for position, formula in active.items():
             seed = formulas.Operand(lambda i=position: self.d(args[i]), lambda i=position: self.shape(args[i]), None)  # type: ignore[misc]
-            steps, term = formulas.inline(formula, [seed, *operands], self.namespace, self.scalar_spelling(statement))
+            steps, term = self.term(statement, formula, [seed, *operands])
             lines += steps
             terms.append(f"({term})")
         if not terms:

@@ -1,6 +1,7 @@
 """The generated functions as a whole: their parameters, what they check, and what they return."""
 
 import ast
+import textwrap
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from gradsight.source.namespace import Namespace
 from gradsight.source.signatures import Signature
 from gradsight.source.writing import tidy
 from gradsight.source.writing.forward import ForwardWriter
+from gradsight.source.writing.names import merge_copies, shorten_names
 from gradsight.source.writing.reverse import ReverseWriter
 from gradsight.source.writing.tape import fill_tapes
 from gradsight.source.writing.writer import Lines, Writer, indented, note
@@ -25,6 +27,7 @@ class Request:
     preserve_result: bool = False
     check_dims: bool = True
     jit: bool = False
+    careful: bool = False  # a zero factor wins over one that is infinite or NaN
 
     @property
     def mode(self) -> str:
@@ -73,7 +76,7 @@ def _entry(writer: Writer, request: Request, signatures: list[Signature]) -> tup
 def _forward(
     main: ir.Procedure, facts: Facts, namespace: Namespace, request: Request, signatures: list[Signature]
 ) -> _Parts:
-    writer = ForwardWriter(main, facts, namespace)
+    writer = ForwardWriter(main, facts, namespace, request.careful)
     start, _ = _entry(writer, request, signatures)
     wanted = [main.parameters[position] for position in request.wrt]
     start += [f"{writer.d(x)} = rt.conformed({writer.d(x)}, {x.text})" for x in wanted]
@@ -97,12 +100,12 @@ def _reverse(
 ) -> _Parts:
     restored: set[Hashable] = set()
     if facts.mutated & facts.carrying:  # a rehearsal, to learn which overwritten values the backward pass reads
-        rehearsal = ReverseWriter(main, facts, namespace.scratch(), restored)
+        rehearsal = ReverseWriter(main, facts, namespace.scratch(), request.careful, restored)
         rehearsal.contribute(main.result, "seed")
         rehearsal.block(main.body)
         for procedure in ir.procedures(main)[1:]:
             rehearsal.procedure(procedure)
-    writer = ReverseWriter(main, facts, namespace, restored)
+    writer = ReverseWriter(main, facts, namespace, request.careful, restored)
     start, given = _entry(writer, request, signatures)
     result, seed, value = main.result, namespace.fresh("d_result"), namespace.fresh("result")
     turn = [f"{value} = {f'rt.duplicate({result.text})' if facts.changes(result) else result.text}"]
@@ -177,7 +180,12 @@ def write_module(
         middle = [f"{', '.join(codes)}, = {kernel}({passed})"]
     results = [pattern.format(code) for code, (_, pattern) in zip(codes, parts.results, strict=True)]
     header = names if parts.seeds else [f"{x.text}={defaults[x]}" if x in defaults else x.text for x in main.parameters]
-    body = [repr(description), *parts.start, *middle, f"return {', '.join(results)}"]
+    body = [
+        repr(textwrap.fill(description, 108).replace("\n", "\n    ")),
+        *parts.start,
+        *middle,
+        f"return {', '.join(results)}",
+    ]
     tree = ast.parse("\n".join(helpers + indented(f"def {main.name}({', '.join(header)}):", body)))
     if request.optimized:
         tidy.remove_dead_code(tree, parts.writer.pinned)
@@ -186,5 +194,10 @@ def write_module(
     if request.mode == "reverse":
         fill_tapes(tree, taping, namespace)
     if request.optimized:
+        functions = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
+        for function in functions:
+            merge_copies(function, namespace.temporaries)
         tidy.fold_temporaries(tree, namespace.temporaries, parts.writer.pinned)
+        for function in functions:
+            shorten_names(function, namespace)
     return tidy.text_of(tree)

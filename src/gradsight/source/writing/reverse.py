@@ -144,7 +144,7 @@ class ReverseWriter(Adjoints):
         for position, formula in self.rule(statement.op).vjps.items():
             if not facts.tracked(args[position]):
                 continue
-            steps, code = formulas.inline(formula, operands, self.namespace, self.scalar_spelling(statement))
+            steps, code = self.term(statement, formula, operands)
             self.backward += steps
             others = [arg for arg in args if arg is not args[position] and not facts.is_number(arg)]
             if others and ops.Trait.ELEMENTWISE in statement.op.traits:

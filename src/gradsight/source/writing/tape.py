@@ -42,7 +42,7 @@ class _Tapes:
         writer, block, push = self.pushes.pop(marker(pop, "__pop__"))
         own = _assigned(block if isinstance(writer, ast.If) else [writer])  # type: ignore[list-item]
         saved = sorted(needed & own - {"tape"})
-        tape = "tape" if shared else self.namespace.fresh("tape")
+        tape = "tape" if shared or not saved else self.namespace.fresh("tape")
         self.lists += [tape] * (bool(saved) and not shared)
         names = ", ".join(saved)
         pushing = [_statement(f"{tape}.append(({names}))")] if saved else []
@@ -68,5 +68,5 @@ def fill_tapes(tree: ast.Module, main: ast.FunctionDef, namespace: Namespace) ->
             tapes.needs(function, function.body, shared=function is not main and function.args.args[0].arg == "tape")
     for _, block, push in tapes.pushes.values():
         block.remove(push)
-    start = 1 if ast.get_docstring(main) else 0
+    start = next((i for i, statement in enumerate(main.body) if marker(statement, "__note__") is not None), 0)
     main.body[start:start] = [_statement(f"{name} = []") for name in tapes.lists]

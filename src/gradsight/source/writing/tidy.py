@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-_WIDEST = 80
+_WIDEST = 80  # of a statement that others are folded into
+_LONGEST = 120
 _COMPOUND = (ast.If, ast.For, ast.While, ast.FunctionDef)
 
 
@@ -122,6 +123,12 @@ class _Simplifier(ast.NodeTransformer):
                 return ast.BinOp(left, ast.Sub(), right)
         return node
 
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        match self.generic_visit(node):
+            case ast.UnaryOp(ast.USub(), ast.UnaryOp(ast.USub(), ast.BinOp() as value)):
+                return value
+        return node
+
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
         match self.generic_visit(node):
             case ast.AugAssign(target, ast.Add(), ast.UnaryOp(ast.USub(), value)):
@@ -166,6 +173,19 @@ def fold_temporaries(tree: ast.Module, temporaries: set[str], pinned: set[str]) 
     _Simplifier().visit(tree)
 
 
+def _wrapped(line: str) -> str:
+    """A long call or tuple, with one item on each line."""
+    found = re.fullmatch(r"( +)(return |\w+ = |)((?:rt\.\w+)?\(.*\))", line) if len(line) > _LONGEST else None
+    node = ast.parse(found[3], mode="eval").body if found else None
+    if found and isinstance(node, ast.Tuple):
+        head, items = "", list(map(ast.unparse, node.elts))
+    elif found and isinstance(node, ast.Call):
+        head, items = ast.unparse(node.func), [*map(ast.unparse, node.args), *map(ast.unparse, node.keywords)]
+    else:
+        return line
+    return "\n".join(found[1] + each for each in (f"{found[2]}{head}(", *(f"    {item}," for item in items), ")"))
+
+
 def text_of(tree: ast.Module) -> str:
     for body in all_bodies(tree):
         body[:] = [each for each in body if not isinstance(each, ast.Pass)]
@@ -188,46 +208,6 @@ def text_of(tree: ast.Module) -> str:
         lines[0] = "Gradient of: " * (match[2] == "undo") + lines[0]
         return "\n".join(f"{match[1]}# {'    ' * bool(i)}{line}".rstrip() for i, line in enumerate(lines))
 
-    text = re.sub(r"^( *)__(note|undo)__\((.*)\)$", comment, ast.unparse(ast.fix_missing_locations(tree)), flags=re.M)
+    text = "\n".join(map(_wrapped, ast.unparse(ast.fix_missing_locations(tree)).split("\n")))
+    text = re.sub(r"^( *)__(note|undo)__\((.*)\)$", comment, text, flags=re.M)
     return re.sub(r"\n\n(?=def |@)", "\n\n\n", text)
-
-
-def _rename(tree: ast.Module, names: dict[str, str]) -> None:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Name):
-            node.id = names.get(node.id, node.id)
-
-
-def merge_aliases(tree: ast.Module, temporaries: set[str]) -> None:
-    """Drop ``a = b``, where each is assigned only once and one of them is an intermediate result."""
-    stores = Counter(x.id for x in ast.walk(tree) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store))
-    parameters = {x.arg for x in ast.walk(tree) if isinstance(x, ast.arg)}
-    names: dict[str, str] = {}
-
-    def final(name: str) -> str:
-        return final(names[name]) if name in names else name
-
-    for body in all_bodies(tree):
-        for statement in list(body):
-            match statement:
-                case ast.Assign([ast.Name(a)], ast.Name(b)) if stores[a] == 1 and stores[b] <= 1:
-                    a, b = final(a), final(b)
-                    dropped = [name for name in (a, b) if name in temporaries and name not in parameters]
-                    if dropped and a != b:
-                        names[dropped[0]] = b if dropped[0] == a else a
-                        body.remove(statement)
-    _rename(tree, {name: final(name) for name in names})
-
-
-def shorten_names(tree: ast.Module, stems: dict[str, str], taken: set[str]) -> None:
-    """Give ``i_1`` the name ``i``, if the version that had it is gone."""
-    used = [x.id for x in ast.walk(tree) if isinstance(x, ast.Name)]
-    fixed = taken | {x.arg for x in ast.walk(tree) if isinstance(x, ast.arg)}
-    fixed |= {x.name for x in ast.walk(tree) if isinstance(x, ast.FunctionDef)}
-    busy, names = fixed | set(used), {}
-    for name in sorted(set(used) - fixed):
-        derivative = name.startswith("d_") and name[2:] in stems
-        if not derivative and name in stems and not {stems[name], f"d_{stems[name]}"} & busy:
-            names.update({name: stems[name], f"d_{name}": f"d_{stems[name]}"})
-            busy |= {stems[name], f"d_{stems[name]}"}
-    _rename(tree, {old: new for old, new in names.items() if old not in fixed})

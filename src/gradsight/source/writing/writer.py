@@ -3,9 +3,12 @@
 import ast
 import copy
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from gradsight import ops
+from gradsight.ops import Trait
 from gradsight.rules import EXACT, Rule, active_surrogate
+from gradsight.rules.table import Formula
 from gradsight.source import ir, library
 from gradsight.source.analysis import Facts
 from gradsight.source.analysis.flow import is_view
@@ -47,8 +50,8 @@ def free_variables(procedures: list[ir.Procedure]) -> dict[ir.Procedure, list[Va
 
 
 class Writer:
-    def __init__(self, main: ir.Procedure, facts: Facts, namespace: Namespace) -> None:
-        self.main, self.facts, self.namespace = main, facts, namespace
+    def __init__(self, main: ir.Procedure, facts: Facts, namespace: Namespace, careful: bool) -> None:
+        self.main, self.facts, self.namespace, self.careful = main, facts, namespace, careful
         self.free = free_variables(ir.procedures(main))
         self.pinned: set[str] = set()  # names whose assignment has a side effect
         self._derivatives: dict[Var, str] = {}
@@ -81,10 +84,20 @@ class Writer:
     def rule(self, op: ops.Op) -> Rule:
         return active_surrogate(op) or EXACT.get(op) or Rule(op)
 
-    def scalar_spelling(self, statement: ir.Apply) -> str:
-        if not all(map(self.facts.is_number, statement.args)):
-            return ""
-        return "math" if statement.template.startswith("math.") else "numpy"
+    def term(self, statement: ir.Apply, formula: Formula, operands: list[formulas.Operand]) -> tuple[Lines, str]:
+        """The statements and the expression that give one argument's part of a derivative."""
+        scalar = "math" if statement.template.startswith("math.") else "numpy"
+        scalar *= all(map(self.facts.is_number, statement.args))
+        steps, code = formulas.inline(formula, operands, self.namespace, scalar)
+        traits = statement.op.traits
+        if not self.careful or Trait.ELEMENTWISE not in traits or traits & (Trait.LINEAR | Trait.PIECEWISE_LINEAR):
+            return steps, code
+        seed, result, *_ = operands
+        more, slope = formulas.inline(
+            formula, [replace(seed, value=lambda: "1.0"), *operands[1:]], self.namespace, scalar
+        )
+        place = f"{statement.line.file}:{statement.line.number}"
+        return steps + more, f"rt.defined({code}, {seed.value()}, {slope}, {result.value()}, {place!r})"
 
     def operand(self, atom: Atom, value: Callable[[Atom], str], shape: Callable[[Atom], str]) -> formulas.Operand:
         constant = ir.known(atom)

@@ -1,0 +1,199 @@
+"""NumPy's reductions, scans and statistics that are made of simpler operations."""
+
+from typing import Any
+
+import numpy as np
+
+from gradsight import ops
+from gradsight.ops import Array
+from gradsight.source.library.arranging import asarray, ndarray
+from gradsight.source.library.table import describe, equivalent
+
+
+def _with_dtype(op: ops.Op) -> Any:
+    neutral = 1.0 if op is ops.prod else 0.0
+
+    def reduced(x: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = None) -> Array:
+        x = asarray(x, dtype)
+        if where is None:
+            return op(x, axis, keepdims)
+        result = op(np.where(where, x, neutral), axis, keepdims)
+        return result / ops.mean(np.where(where, np.ones_like(x), 0.0), axis, keepdims) if op is ops.mean else result
+
+    return reduced
+
+
+def _with_initial(reduce: ops.Op, choose: ops.Op) -> Any:
+    def extreme(x: Array, axis: Any = None, *, keepdims: bool = False, initial: Array, where: Any = True) -> Array:
+        if np.size(x) == 0:
+            return ops.sum(x, axis, keepdims) + initial
+        return choose(reduce(np.where(where, x, initial), axis, keepdims), initial)
+
+    return extreme
+
+
+def _scanning(op: ops.Op) -> Any:
+    def scan(x: Array, axis: int = 0) -> Array:
+        rows = ops.copy(ops.moveaxis(x, axis, 0))
+        for i in range(1, len(rows)):
+            rows[i] = op(rows[i - 1], rows[i])
+        return ops.moveaxis(rows, 0, axis)
+
+    return scan
+
+
+def _applied_at(op: ops.Op) -> Any:
+    def at(x: Array, index: Any, values: Array) -> None:
+        places = ops.numbered(x.shape)[index] - 1
+        for place, value in zip(np.ravel(places), np.ravel(values + np.zeros(np.shape(places))), strict=True):
+            where = np.unravel_index(place, x.shape)
+            x[where] = op(x[where], value)
+
+    return at
+
+
+def _reducing(op: ops.Op) -> Any:
+    return lambda x, axis=0, keepdims=False: op(x, axis, keepdims)
+
+
+def _outer(op: ops.Op) -> Any:
+    return lambda a, b: op(ops.reshape(a, np.shape(a) + (1,) * np.ndim(b)), b)
+
+
+for _op in (ops.sum, ops.mean, ops.prod):
+    equivalent(_op.numpy, getattr(ndarray, _op.name), result="array")(_with_dtype(_op))
+for _ufunc, _op in ((np.add, ops.sum), (np.multiply, ops.prod), (np.maximum, ops.max), (np.minimum, ops.min)):
+    equivalent(_ufunc.reduce, result="array")(_reducing(_op))
+for _op in (ops.add, ops.subtract, ops.multiply, ops.divide, ops.power, ops.maximum, ops.minimum):
+    equivalent(_op.numpy.outer, result="array")(_outer(_op))  # type: ignore[attr-defined]
+for _op in (ops.maximum, ops.minimum, ops.logaddexp):
+    equivalent(_op.numpy.accumulate, result="array")(_scanning(_op))  # type: ignore[attr-defined]
+for _op in (ops.multiply, ops.maximum, ops.minimum):
+    equivalent(_op.numpy.at, eager=True)(_applied_at(_op))  # type: ignore[attr-defined]
+equivalent(np.max, np.amax, ndarray.max, result="array")(_with_initial(ops.max, ops.maximum))
+equivalent(np.min, np.amin, ndarray.min, result="array")(_with_initial(ops.min, ops.minimum))
+equivalent(np.add.accumulate, result="array")(lambda x, axis=0: ops.cumsum(x, axis))
+equivalent(np.multiply.accumulate, result="array")(lambda x, axis=0: ops.cumprod(x, axis))
+
+
+@equivalent(np.logaddexp.reduce, result="array")
+def logsumexp(x: Array, axis: Any = 0, keepdims: bool = False) -> Array:
+    top = ops.max(x, axis, True)
+    top = np.where(np.isfinite(top), top, 0.0)
+    result = ops.log(ops.sum(ops.exp(x - top), axis, True)) + top
+    return ops.sum(result, axis, keepdims)
+
+
+@equivalent(np.nansum, result="array")
+def nansum(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    return ops.sum(np.where(np.isnan(x), 0.0, x), axis, keepdims)
+
+
+@equivalent(np.nanmean, result="array")
+def nanmean(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    return nansum(x, axis, keepdims) / ops.sum(ops.indicator(~np.isnan(x), x), axis, keepdims)
+
+
+@equivalent(np.nanmax, result="array")
+def nanmax(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    return ops.max(np.where(np.isnan(x), -np.inf, x), axis, keepdims)
+
+
+@equivalent(np.nanmin, result="array")
+def nanmin(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    return -nanmax(np.negative(x), axis, keepdims)
+
+
+@equivalent(np.var, ndarray.var, result="array")
+def var(x: Array, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Array:
+    centred = ops.subtract(x, ops.mean(x, axis, True))
+    return ops.sum(centred * centred, axis, keepdims) / (ops.count(ops.shape(x), axis) - ddof)
+
+
+@equivalent(np.std, ndarray.std, result="array")
+def std(x: Array, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Array:
+    return ops.sqrt(var(x, axis, ddof=ddof, keepdims=keepdims))
+
+
+@equivalent(np.ptp, result="array")
+def ptp(x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+    return ops.max(x, axis, keepdims) - ops.min(x, axis, keepdims)
+
+
+@equivalent(np.average)
+def average(x: Array, axis: Any = None, weights: Array = None, *, keepdims: bool = False) -> Array:
+    if weights is None:
+        return ops.mean(x, axis, keepdims)
+    if np.shape(weights) != np.shape(x):
+        weights = ops.swapaxes(ops.reshape(weights, (1,) * (np.ndim(x) - 1) + (-1,)), -1, axis)
+    return ops.sum(ops.multiply(x, weights), axis, keepdims) / ops.sum(weights, axis, keepdims)
+
+
+@equivalent(np.quantile, result="array")
+def quantile(x: Array, q: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+    shape = ops.shape(x)
+    axes, count = ops.axes_of(shape, axis), ops.count(shape, axis)
+    moved = ops.moveaxis(x, axes, np.arange(len(axes)))
+    rows = np.sort(ops.reshape(moved, (count, -1)), 0)
+    place = ops.ravel(q) * (count - 1)
+    below = np.floor(place).astype(int)
+    share = ops.cast_like(place - below, rows)[:, None]
+    result = rows[below] * (1 - share) + rows[np.minimum(below + 1, count - 1)] * share
+    result = np.where(np.isnan(rows[-1]), np.nan, result)
+    return ops.reshape(result, np.shape(q) + np.shape(ops.sum(np.zeros(shape, bool), axis, keepdims)))[()]
+
+
+@equivalent(np.percentile, result="array")
+def percentile(x: Array, q: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+    return quantile(x, ops.divide(q, 100), axis, keepdims=keepdims)
+
+
+@equivalent(np.median, result="array")
+def median(x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+    return quantile(x, 0.5, axis, keepdims=keepdims)
+
+
+@equivalent(np.cov, result="array")
+def cov(x: Array, y: Array = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Array:
+    rows = np.atleast_2d(x if rowvar else np.transpose(x))
+    if y is not None:
+        rows = ops.concatenate((rows, np.atleast_2d(y if rowvar else np.transpose(y))))
+    centred = rows - ops.mean(rows, 1, True)
+    return ops.squeeze(centred @ centred.T / (rows.shape[1] - (int(not bias) if ddof is None else ddof)))
+
+
+@equivalent(np.corrcoef, result="array")
+def corrcoef(x: Array, y: Array = None, rowvar: bool = True) -> Array:
+    covariance = cov(x, y, rowvar)
+    spread = np.sqrt(np.diag(covariance))
+    return covariance / spread[:, None] / spread
+
+
+@equivalent(np.bincount, result="array")
+def bincount(x: Array, weights: Array = None, minlength: int = 0) -> Array:
+    return ops.scatter(
+        1.0 if weights is None else weights, x, np.shape(np.bincount(x.astype(int), minlength=minlength))
+    )
+
+
+@equivalent(np.nanvar, result="array")
+def nanvar(x: Array, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Array:
+    centred = np.where(np.isnan(x), 0.0, x - nanmean(x, axis, True))
+    return ops.sum(centred * centred, axis, keepdims) / (np.sum(~np.isnan(x), axis, keepdims=keepdims) - ddof)
+
+
+@equivalent(np.nanstd, result="array")
+def nanstd(x: Array, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Array:
+    return ops.sqrt(nanvar(x, axis, ddof=ddof, keepdims=keepdims))
+
+
+def segments(length: int, starts: Any) -> list[Array]:
+    return [np.arange(start, max(end, start + 1)) for start, end in zip(starts, [*starts[1:], length], strict=True)]
+
+
+describe(segments, constant=True)
+
+
+@equivalent(np.add.reduceat, result="array")
+def reduceat(x: Array, indices: Any, axis: int = 0) -> Array:
+    return ops.stack([ops.sum(np.take(x, each, axis), axis) for each in segments(np.shape(x)[axis], indices)], axis)
