@@ -15,7 +15,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from gradsight import GradsightError, GradsightWarning
-from gradsight.training import checkpoint, load_trained, train
+from gradsight.training import Event, checkpoint, load_trained, train
+from gradsight.training.logs import CLASSES, EVENTS, METRICS, Logs
 from tests.training.small import blobs, mlp, same_weights
 
 SAMPLE = Path(__file__).with_name("run-version-1")
@@ -152,6 +153,14 @@ def test_a_run_of_version_1_goes_on(tmp_path):
     result = train(mlp(), data, val=data, out=run, resume=True, epochs=3)
     assert [epoch.updates for epoch in result.history] == [4, 8, 12]
     assert result.history[2].val_loss < result.history[1].val_loss
+    for name in (METRICS, CLASSES, EVENTS):
+        assert (run / name).read_text().startswith((SAMPLE / name).read_text())
+
+
+def test_events_are_written_as_in_version_1(tmp_path):
+    logs = Logs(tmp_path, epochs_done=0, tensorboard=False)
+    logs.add_event(Event.model_validate_json((SAMPLE / EVENTS).read_text()))
+    assert (tmp_path / EVENTS).read_text() == (SAMPLE / EVENTS).read_text()
 
 
 @pytest.mark.parametrize(
