@@ -1,6 +1,6 @@
 """Bridges across NumPy stages, lookups and discrete choices. They need no rule, only the batches on either side."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import torch
@@ -30,6 +30,7 @@ class Span:
     site: Site
     shapes: tuple[torch.Size, torch.Size] | None
     bridges: tuple[Bridge, ...]
+    sites: frozenset[Site] = frozenset()  # of all its nodes
 
 
 def span_gaps(inquiry: Inquiry) -> list[Span]:
@@ -39,13 +40,13 @@ def span_gaps(inquiry: Inquiry) -> list[Span]:
     for group in _groups(inquiry, keys):
         if group[-1].outputs[0] in crossed:
             continue
-        ends = _ends(inquiry, group, keys)
+        ends, sites = _ends(inquiry, group, keys), frozenset(node.site for node in group)
         if ends is None:
-            spans.append(Span(group[0].site, None, ()))
+            spans.append(Span(group[0].site, None, (), sites))
             continue
         source, sink = ends
         crossed |= ancestors([sink])
-        spans.append(span(inquiry.subject, group[0].site, keys[source], keys[sink]))
+        spans.append(replace(span(inquiry.subject, group[0].site, keys[source], keys[sink]), sites=sites))
     return spans
 
 
@@ -74,6 +75,17 @@ def span(subject: Subject, site: Site, source: Key, sink: Key) -> Span:
         fits.append(stand_ins.fit_dense(_differences(sources), _differences(sinks)))
     fits = sorted((fit for fit in fits if fit.quality > _WORTHLESS), key=lambda fit: -fit.quality)
     return Span(site, shapes, tuple(Bridge(source, sink, fit.stand_in, fit.name) for fit in fits))
+
+
+def around_preprocessing(inquiry: Inquiry, narrow: dict[Key, Value], after: int) -> Bridge | None:
+    """Classic BPDA: the identity from the input to the last batch in `narrow`, past node `after`, that resembles it."""
+    start = inquiry.tape.inputs[0]
+    source = next((key for key, value in narrow.items() if value is start), None)
+    for sink, value in reversed(narrow.items()):
+        fit = stand_ins.fit_rearranged(_real(start), _real(value)) if value.node.index >= after else None
+        if source and fit and value is not start and fit.quality > 2 * _POOR:
+            return Bridge(source, sink, fit.stand_in, "the identity around the whole preprocessing")
+    return None
 
 
 def _groups(inquiry: Inquiry, keys: dict[Value, Key]) -> list[list[Node]]:

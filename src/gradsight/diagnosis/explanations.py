@@ -40,6 +40,16 @@ _EXPLANATIONS = {
         "Pass them as tensors: torch.func.functional_call(module, {{name: tensor}}, inputs).",
     ),
     "underivable": _Explanation("cut", "{op} has no derivative in PyTorch.", f"Use another operation, or {_WRAP}."),
+    "quantised": _Explanation(
+        "cut",
+        "{op} starts a computation in quantised numbers, which has no gradient.",
+        "Take the gradient from the float model: gradsight.BPDAWrapper(quantised_model, forwardsub=float_model).",
+    ),
+    "steered": _Explanation(
+        "cut",
+        "The result depends on the input only through a number that leaves PyTorch here, as an index or a branch.",
+        "Interpolate in place of indexing, as F.grid_sample does, or blend both branches with a torch.sigmoid weight.",
+    ),
     "exit": _Explanation(
         "cut",
         "The numbers leave PyTorch through {op} and come back at {back}, without their gradient.",

@@ -18,6 +18,7 @@ from gradsight.diagnosis.finding import Finding
 from gradsight.diagnosis.locating.inquiry import size
 from gradsight.diagnosis.locating.locate import Located, locate
 from gradsight.diagnosis.subject import Subject
+from gradsight.diagnosis.tape.choosing import uses_of_choices
 from gradsight.diagnosis.tape.graph import Tape, Value
 from gradsight.diagnosis.tape.recording import record
 from gradsight.diagnosis.tape.sweep import Repairs, sweep
@@ -81,7 +82,8 @@ def repairs_for(located: Located, spans: Sequence[Span]) -> Repairs:
     softened = frozenset((node.site, node.name) for fault in faults if fault.cause in _SOFTENED for node in fault.nodes)
     bridges = tuple(each.bridges[0] for each in spans if each.bridges)
     mended = bool(repairs.opened or softened or bridges) or any(fault.cause in _MENDED for fault in faults)
-    return replace(repairs, softened=softened, bridges=bridges, mended=mended)
+    softens_choices = bool(uses_of_choices(located.inquiry.tape, repairs.opened))
+    return replace(repairs, softened=softened, bridges=bridges, mended=mended, softens_choices=softens_choices)
 
 
 def run_repaired(
@@ -159,7 +161,8 @@ def _records_exactly(subject: Subject, inputs: tuple[Any, ...]) -> bool:
 
 
 def _report_unbridged(located: Located, spans: Sequence[Span], repairs: Repairs) -> None:
-    for each in (each for each in spans if not each.bridges):
+    softened = {node.site for node in uses_of_choices(located.inquiry.tape, repairs.opened)}
+    for each in (each for each in spans if not each.bridges and not (each.sites & softened)):
         shapes = " The batch goes in as {} and comes out as {}.".format(*map(tuple, each.shapes)) if each.shapes else ""
         text = (
             f"Cannot repair {each.site} ({each.site.text}): no stand-in fits what happens there.{shapes} "

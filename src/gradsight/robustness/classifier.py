@@ -32,6 +32,10 @@ class Classifier:
         """What the attacks compute in. Steps taken in half precision would be lost to rounding."""
         return torch.promote_types(self.model_dtype, torch.float32)
 
+    @property
+    def __wrapped__(self) -> Callable[[Tensor], Any]:
+        return self.model
+
     def __call__(self, x: Tensor) -> Tensor:
         return self.scores_in(self.run(x), x)
 

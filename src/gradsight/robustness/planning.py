@@ -18,6 +18,7 @@ from gradsight.diagnosis.locating.locate import locate
 from gradsight.diagnosis.locating.roughness import Fidelity
 from gradsight.diagnosis.repairing import repairs_for
 from gradsight.diagnosis.subject import Subject
+from gradsight.diagnosis.tape.choosing import uses_of_choices
 from gradsight.diagnosis.tape.graph import Barrier
 from gradsight.diagnosis.tape.softening import divides, follows_its_input
 from gradsight.diagnosis.tape.sweep import Operation, Repairs
@@ -137,6 +138,14 @@ def _variants(base: View, inquiry: Inquiry, spans: list[bridges.Span], widths: d
     for rank in range(1, max((len(each.bridges) for each in spans), default=0)):
         chosen = tuple(each.bridges[min(rank, len(each.bridges) - 1)] for each in spans if each.bridges)
         variants.append(base.but(_describe(replace(repairs, bridges=chosen)), bridges=chosen))
+    if repairs.softens_choices and repairs.bridges:
+        uses = {node.site for node in uses_of_choices(inquiry.tape, repairs.opened)}
+        others = tuple(each.bridges[0] for each in spans if each.bridges and not each.sites & uses)
+        variants.append(base.but("a softmax for each choice", bridges=others))
+    if repairs.mended and (inquiry.gaps or len(repairs.opened) > 2):
+        first = min((gap[0].index for gap in inquiry.gaps), default=0)
+        if around := bridges.around_preprocessing(inquiry, roughness.bottlenecks(inquiry.tape), first):
+            variants.append(base.but(f"a bridge by {around.name}", bridges=(*repairs.bridges, around)))
     if hidden := hidden_places(inquiry):
         name = "gradients of what the model's own estimators stand in for"
         variants.append(base.but(name, opened=repairs.opened | hidden, mended=True, widths=widths))
@@ -145,7 +154,8 @@ def _variants(base: View, inquiry: Inquiry, spans: list[bridges.Span], widths: d
     ]
     if any(map(follows_its_input, secants)):
         variants.append(base.but(f"{base.name}, seeking the next step", seeks_steps=True))
-    if repairs.softened or any(not follows_its_input(node) and not divides(node) for node in secants):
+    is_soft = repairs.softened or (repairs.softens_choices and not repairs.bridges)
+    if is_soft or any(not follows_its_input(node) and not divides(node) for node in secants):
         variants += [base.but(f"{base.name}, {word}", temperature=value) for word, value in _TEMPERATURES.items()]
     if repairs.mended and any(value in inquiry.reached for value in inquiry.tape.inputs):
         variants.append(replace(base, name="autograd's own gradient", repairs=Repairs(mended=True)))

@@ -91,7 +91,9 @@ class Trial:
             return self.clean
         finally:
             self.passes += search.passes
-        return losses.margin(self._scores(search.best), self.y)
+        judged = losses.margin(self._scores(search.best), self.y)
+        # An early stop lies on the boundary. In low precision that is a tie, or rounds back in another batch.
+        return torch.where(search.fooled, judged.clamp_min(1e-12), judged) if search.stop_early else judged
 
     def _search_blind(self, threat: Threat) -> Tensor:
         search = Search(self.judge.model, self.x, self.y, threat)

@@ -7,6 +7,7 @@ from gradsight.diagnosis.tape.graph import INPUT, Barrier, Node, Value, by_site,
 from gradsight.intercept.site import Owner, owner_of
 
 _MATERIAL = 2e-3
+_DETACHING = ("detach", "data", "deepcopy", "Parameter")
 
 
 def find_cuts(inquiry: Inquiry, exits: Iterable[Fault]) -> list[Fault]:
@@ -44,7 +45,9 @@ def fault_of_cut(nodes: list[Node]) -> Fault:
         "autograd.grad": "inner",
     }
     name = nodes[0].name
-    return Fault.at(causes.get(name, "detach" if name in ("detach", "data", "Parameter") else "underivable"), nodes)
+    if nodes[0].facts.twin:
+        return Fault.at("quantised", nodes)
+    return Fault.at(causes.get(name, "detach" if name in _DETACHING else "underivable"), nodes)
 
 
 def _is_pytorchs_own(node: Node) -> bool:

@@ -154,6 +154,8 @@ def _judge_function(nodes: list[Node]) -> Fault | None:
     for node in nodes[:: max(1, len(nodes) // 4)]:
         for position, argument in enumerate(tensors_in(node.detail.args, Value)):
             if argument.connected and argument.data.is_floating_point() and (said := _disagreement(node, position)):
+                if node.detail.function.__module__.startswith("torch._library.") and node.detail.errors:
+                    return Fault("underivable", node.site, node.inputs[0].node.name, nodes)
                 return Fault("backward", node.site, node.name, nodes, {"said": said})
     return None
 
@@ -163,11 +165,10 @@ def _disagreement(node: Node, position: int) -> str | None:
     assert node.native is not None
     generator, point = torch.Generator().manual_seed(0), list(tensors_in(node.detail.args, Value))[position].data
     weights = [torch.randn(v.data.shape, generator=generator).to(v.data) if v.is_float else None for v in node.outputs]
-    try:
-        with torch.no_grad():
-            claimed = node.native(weights)[len(node.outputs) + position]
-    except Exception as error:
-        return f"raises {type(error).__name__} ({error})"
+    with torch.no_grad():
+        claimed = [*node.native(weights), *[None] * len(node.inputs)][len(node.outputs) + position]
+    if node.detail.errors:
+        return f"raises {node.detail.errors[0]}"
     claimed = torch.zeros_like(point) if claimed is None else claimed.sum_to_size(point.shape)
     if not claimed.isfinite().all():
         return None  # reported as the birth of a NaN

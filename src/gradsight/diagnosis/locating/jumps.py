@@ -39,15 +39,20 @@ def continuity(inquiry: Inquiry, nodes: Sequence[Node]) -> Continuity:
         found = max(found, _Line(inquiry, nodes, draw).bisect(), key=lambda each: each.value)
         if found is Continuity.JUMPS:
             break
+    if found is Continuity.NEVER_SWITCHES and inquiry.adversarial:
+        # Noise seldom reaches a switch that an attack would. The way from one example to the next does.
+        return _Line(inquiry, nodes, 0, across=True).bisect()
     return found
 
 
 class _Line:
     """The function between two nearby inputs. Neither is the user's own, which may sit exactly on a tie."""
 
-    def __init__(self, inquiry: Inquiry, nodes: Sequence[Node], draw: int) -> None:
+    def __init__(self, inquiry: Inquiry, nodes: Sequence[Node], draw: int, across: bool = False) -> None:
         self.subject, self.watched = inquiry.subject, {(node.site, node.name) for node in nodes}
         self.start, self.end = self.subject.nearby(2 * draw + 2), self.subject.nearby(2 * draw + 3)
+        if across:
+            self.end = [point.roll(1, 0) if point.ndim else point for point in self.end]
 
     def bisect(self) -> Continuity:
         low, high = self._sample(0.0), self._sample(1.0)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gradsight.diagnosis.locating import chance, cuts, estimators, outside, saturation, starvation, steps
 from gradsight.diagnosis.locating.inquiry import Fault, Gradients, Inquiry
 from gradsight.diagnosis.locating.nonfinite import NonfiniteWatch
+from gradsight.diagnosis.locating.scripts import placed_in_scripts
 from gradsight.diagnosis.subject import Subject, site_of_error
 from gradsight.diagnosis.tape import aten
 from gradsight.diagnosis.tape.graph import Cotangents, Node
@@ -75,13 +76,14 @@ def _detect(
         inquiry.gradients(inquiry.repairs, flow)
         flow.underflows = underflows
     faults += [*flow.faults(inquiry), *saturation.find_absorption(inquiry)]
+    faults += starvation.find_underivable(inquiry, flow.dead_ends, faults)
     if inquiry.subject.refusal is not None:
         error = inquiry.subject.refusal
         faults.append(Fault("refusal", site_of_error(error), "error", facts={"error": _first_sentence(error)}))
     if failure is not None and (not faults or "inplace" in str(failure)):
         faults.append(_fault_of_failure(inquiry, failure))
     faults += starvation.find_starvation(inquiry, names, faults, dead_ends)
-    return faults + draws
+    return placed_in_scripts(inquiry.tape, faults + draws)
 
 
 def _both(*watchers: saturation.FlowWatch | NonfiniteWatch) -> Watcher:

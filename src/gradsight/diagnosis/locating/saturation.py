@@ -20,6 +20,7 @@ class _Flow:
     nodes: list[Node] = field(default_factory=list)
     arrived: float = 0.0
     passed: float = 0.0
+    felt: float = 0.0  # what arrived at a softmax, weighted by its output: a logarithm after it inflates the rest
 
 
 class FlowWatch:
@@ -44,6 +45,8 @@ class FlowWatch:
             flow = self.flows.setdefault((node.site, node.name), _Flow())
             flow.nodes.insert(0, node)
             flow.arrived, flow.passed = flow.arrived + arrived, flow.passed + sum(passed[:1])
+            if node.name in aten.SOFTMAXES and cotangents[0] is not None:
+                flow.felt += mass(cotangents[0] * node.outputs[0].data)
 
     def faults(self, inquiry: Inquiry) -> list[Fault]:
         faults = [Fault.at("precision", [_cast_down(node)]) for node in self.underflows]
@@ -61,7 +64,7 @@ def _cause(inquiry: Inquiry, flow: _Flow, share: float) -> str | None:
     if name in aten.SOFTMAXES:
         if _mostly_one_hot(nodes):
             return "softmax" if share < 0.05 else None
-        return "constant" if share < 1e-6 else None
+        return "constant" if flow.passed < 1e-6 * flow.felt else None
     if name in _NORMS and share < 1e-6 and size(value.data for value in inputs_of(nodes[:1])[:1]) < 1e4:
         return "constant"
     if (name in aten.CLAMPS and share == 0) or (name in aten.FADING and share < 1e-9):
@@ -121,7 +124,7 @@ def find_absorption(inquiry: Inquiry) -> list[Fault]:
 def _rounding_error(node: Node) -> Tensor | None:
     if (
         node.call is None
-        or not node.outputs
+        or not (node.inputs and node.outputs)
         or not all(v.data.is_floating_point() for v in (*node.inputs, *node.outputs))
     ):
         return None

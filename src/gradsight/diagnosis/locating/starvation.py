@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from gradsight.diagnosis.locating.cuts import fault_of_cut
-from gradsight.diagnosis.locating.inquiry import Fault, Inquiry
+from gradsight.diagnosis.locating.inquiry import Fault, Inquiry, distance, results
 from gradsight.diagnosis.locating.steps import convict
 from gradsight.diagnosis.tape import aten
-from gradsight.diagnosis.tape.graph import PARAMETER, Barrier, Node, Value, ancestors, open_inputs
+from gradsight.diagnosis.tape.graph import INPUT, PARAMETER, Barrier, Node, Value, ancestors, by_site, open_inputs
 from gradsight.intercept import Site
 
 
@@ -54,6 +54,9 @@ def _lies_below(fault: Fault, below: set[Value]) -> bool:
 def _new_fault(inquiry: Inquiry, below: set[Value], dead_ends: Sequence[Node], name: str | None) -> Fault:
     on_the_way = below & ancestors(inquiry.tape.outputs)
     if not on_the_way:
+        exits = [node for node in inquiry.tape.nodes if node.barrier is Barrier.EXIT and node.inputs[0] in below]
+        if exits and not name and _result_varies(inquiry):
+            return Fault.at("steered", exits[-1:])
         return Fault("unused" if name else "independent", definition_of(inquiry.subject.function), "unused")
     for node in dead_ends:  # the last one comes first
         if any(value in on_the_way and value not in inquiry.reached for value in node.inputs):
@@ -75,6 +78,19 @@ def _new_fault(inquiry: Inquiry, below: set[Value], dead_ends: Sequence[Node], n
     return Fault.at("constant", meeting[:1] or [last])
 
 
+def _result_varies(inquiry: Inquiry) -> bool:
+    subject, first = inquiry.subject, [value.data for value in inquiry.tape.outputs]
+    others = (results(subject.tape_if_it_runs(subject.nearby(draw))) for draw in range(8))
+    return any(other and distance(first, other) for other in others)
+
+
+def find_underivable(inquiry: Inquiry, dead_ends: Sequence[Node], faults: list[Fault]) -> list[Fault]:
+    """Operators that PyTorch cannot differentiate. Each is a gap, whether or not another path carries a gradient."""
+    groups = by_site(node for node in dead_ends[::-1] if isinstance(node.detail, Exception) and node.taint & INPUT)
+    inquiry.gaps += groups.values()
+    return [Fault.at("underivable", nodes) for site, nodes in groups.items() if all(f.site != site for f in faults)]
+
+
 def _dead_end(node: Node) -> Fault:
     if isinstance(node.detail, Exception):
         return Fault.at("underivable", [node])
@@ -86,6 +102,7 @@ def _dead_end(node: Node) -> Fault:
 
 
 def definition_of(function: Any) -> Site:
-    target = function.forward if isinstance(function, nn.Module) else function
-    code = getattr(inspect.unwrap(getattr(target, "func", target)), "__code__", None)
+    target = inspect.unwrap(function)
+    target = inspect.unwrap(target.forward if isinstance(target, nn.Module) else getattr(target, "func", target))
+    code = getattr(target, "__code__", None) or getattr(type(target).__call__, "__code__", None)
     return Site(code.co_filename, code.co_firstlineno) if code else Site("<unknown>", 0)

@@ -1,5 +1,6 @@
 """What the tape needs to know about an ATen operator, from its schema, its tags and the shared vocabulary."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from gradsight import ops
+from gradsight.diagnosis.tape.quantised import float_twin
 from gradsight.intercept import Call
 from gradsight.intercept.torch_private import schema_of
 
@@ -24,6 +26,8 @@ SOFTMAXES = _names("softmax safe_softmax")
 CLAMPS = _names("clamp clamp_min clamp_max hardtanh hardsigmoid relu relu6 threshold softshrink")
 KINKS = CLAMPS | _names("leaky_relu prelu_kernel abs maximum minimum")
 FADING = _names("exp exp2 expm1 elu celu softplus gelu silu mish hardswish log_sigmoid_forward prod cumprod atan pow")
+SELF_SCALING = _names("native_dropout rrelu_with_noise")
+"""Random operators whose slope, for the draw that was made, is exact."""
 MIXING = _names("mm addmm bmm baddbmm mv addmv dot convolution mkldnn_rnn_layer")
 """Operators that apply weights."""
 
@@ -50,6 +54,7 @@ class Facts:
     staircase: bool = False
     jumps: bool = False  # it has a slope, and jumps as well
     random: bool = False
+    twin: Callable[..., torch.Tensor] | None = None  # a quantised kernel, in floats
 
     def named(self, call: Call) -> dict[str, Any]:
         return dict(zip(self.arguments, call.args, strict=False)) | call.kwargs
@@ -83,6 +88,7 @@ def facts_of(operator: Any) -> Facts:
         staircase=ops.Trait.STAIRCASE in traits,
         jumps=name in _JUMPS,
         random=torch.Tag.nondeterministic_seeded in operator.tags and not any(w in name for w in ("attention", "rnn")),
+        twin=float_twin(operator.namespace, name),
     )
 
 

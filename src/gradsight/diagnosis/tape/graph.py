@@ -45,6 +45,10 @@ class Value:
     needed: bool = False  # `data` must be copied before its memory is written to
     taint: int = 0  # the kinds of source that it depends on
 
+    def __post_init__(self) -> None:
+        if self.data.is_quantized:
+            self.data = self.data.dequantize()
+
     @property
     def is_float(self) -> bool:
         return self.data.is_floating_point() or self.data.is_complex()

@@ -19,6 +19,8 @@ def rerun(node: Node, tensors: Sequence[Tensor]) -> list[Tensor]:
     assert node.call is not None
     facts, supply = node.facts, iter(tensors)
     call = node.call.map(lambda _: next(supply), Value)
+    if facts.twin:
+        return [facts.twin(*call.args)]
     if not facts.written:
         return list(tensors_in(call.run()))
     named = facts.named(call)
@@ -66,12 +68,14 @@ def is_opaque(node: Node) -> bool:
     """Whether no rule carries a gradient across the node's discrete inputs or outputs."""
     if node.call is None:
         return node.pull is None
+    if node.facts.twin:
+        return False
     if node.barrier is not None and not (node.facts.elementwise or node.facts.random):
         return True
     indices = index_positions(node)
     for position, value in enumerate(node.inputs):
         if value.taint and not value.is_float and not is_switch(node, value):
-            has_no_slope = node.name.startswith(_BIT_OPERATIONS) or node.name in ("eq", "ne", "bincount", "dequantize")
+            has_no_slope = node.name.startswith(_BIT_OPERATIONS) or node.name in ("eq", "ne", "bincount")
             if position in indices or has_no_slope or _reinterprets(node):
                 return True
     return False
@@ -95,6 +99,8 @@ def pull_exact(node: Node, cotangents: Cotangents, wanted: Sequence[bool], widen
         return [cotangent.reshape(node.inputs[0].data.shape)]
     if node.name == "native_dropout" and cotangent is not None:  # running it again would draw another mask
         return [cotangent * node.outputs[1].data / (1 - node.call.args[1] or 1)]
+    if node.name == "rrelu_with_noise" and cotangent is not None:
+        return [cotangent * (node.outputs[0].data / node.inputs[0].data).nan_to_num(1.0)]
 
     switches = [position for position, value in enumerate(node.inputs) if wanted[position] and is_switch(node, value)]
     fixed = index_positions(node) | {p for p, value in enumerate(node.inputs) if is_switch(node, value)}

@@ -21,6 +21,7 @@ class CustomCall(NamedTuple):
 
     function: Any
     args: tuple[Any, ...]
+    errors: list[str]  # what its backward has raised
 
 
 class _PerThread(threading.local):
@@ -83,6 +84,8 @@ class Recorder:
         facts, site = aten.facts_of(call.func), self.site()
         if facts.name in ("detach", "as_strided") and not facts.reshapes_in_place:
             return self._record_alias(call, facts, site)
+        if facts.name == "set" and any(isinstance(item, torch.UntypedStorage) for item in call.args):
+            return self._record_adoption(call, site)
         named = facts.named(call) if facts.written or facts.ignored else {}
         written = [] if facts.reshapes_in_place else list(tensors_in([named.get(name) for name in facts.written]))
         tracked = torch.is_grad_enabled()
@@ -94,7 +97,7 @@ class Recorder:
         result = call.run()
 
         self.tape.add(node)
-        connected = tracked and any(value.connected for value in node.inputs)
+        connected = tracked and not facts.twin and any(value.connected for value in node.inputs)
         returned = list(tensors_in(result))
         for tensor in returned + [t for t in written if not any(t is other for other in returned)]:
             value = Value(tensor.detach(), node, needed=not facts.is_view)
@@ -177,6 +180,15 @@ class Recorder:
                 block.detached = "detach", site, False
         return result
 
+    def _record_adoption(self, call: Call, site: Site) -> Tensor:
+        """A tensor takes over a storage, as when it is unpickled."""
+        tensor: Tensor = call.run()
+        if (block := self.memory.block(tensor)) is None:
+            self._leaf("constant", tensor, site)
+        else:
+            self.memory.bind(tensor, self.memory.read(tensor, block, site))
+        return tensor
+
     def _trace_arguments(self, call: Call, facts: aten.Facts, site: Site, tracked: bool) -> Call:
         def trace(tensor: Tensor) -> Value:
             value = self.value_of(tensor, site, reads_numbers=not facts.is_view)
@@ -232,9 +244,11 @@ def _barrier_of(node: Node) -> Barrier | None:
     facts = node.facts
     if not node.inputs or node.call is None:
         return None
+    if facts.twin:
+        return Barrier.CUT if any(value.connected for value in node.inputs) else None
     if facts.step or facts.jumps or node.call.kwargs.get("rounding_mode"):
         return Barrier.STEP
-    if node.name == "native_dropout":
+    if node.name in aten.SELF_SCALING:
         return None
     leaves_floats = any(value.is_float for value in node.inputs) and not all(value.is_float for value in node.outputs)
     return Barrier.STEP if leaves_floats or facts.random else None
@@ -250,7 +264,13 @@ def _custom_backward(context: Any, call: CustomCall, node: Node) -> Pull:
             torch.zeros_like(value.data) if cotangent is None else cotangent.to(value.data.dtype, copy=True)
             for cotangent, value in zip(cotangents, node.outputs, strict=True)
         ]
-        returned = context.apply(*filled)
+        try:
+            returned = context.apply(*filled)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # nothing passes, and the Function is blamed when it is judged
+            call.errors.append(f"{type(error).__name__} ({' '.join(str(error).split()).split('. ')[0]})")
+            return [None] * len(node.inputs)
         gradients = returned if isinstance(returned, (tuple, list)) else [returned]
         own = [g for g, argument in zip(gradients, call.args, strict=False) if isinstance(argument, Value)]
         return [*[None] * len(node.outputs), *own]

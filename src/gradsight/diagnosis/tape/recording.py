@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +28,8 @@ _COPYING_EXITS = frozenset(["tolist", "reduce_ex"])
 _CONSTRUCTORS = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "new"])
 # Patches are process-wide, so recordings in different threads take turns.
 _ONE_AT_A_TIME = threading.RLock()
+_PATIENCE = 2.0  # seconds
+_NOT_AWAITED: set[Site] = set()
 
 
 @dataclass
@@ -70,6 +72,11 @@ def record(
 
 def _call_user(run: Callable[[], Any]) -> Any:
     return run()
+
+
+def _ends_soon(thread: threading.Thread) -> bool:
+    thread.join(_PATIENCE)
+    return not thread.is_alive()
 
 
 class _Session:
@@ -121,8 +128,11 @@ class _Session:
         submit = ThreadPoolExecutor.submit
 
         def watching(pool: ThreadPoolExecutor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            task = partial(self._watched_call, function) if self._is_watched() else function
-            return submit(pool, task, *args, **kwargs)
+            if not self._is_watched():
+                return submit(pool, function, *args, **kwargs)
+            future = submit(pool, partial(self._watched_call, function), *args, **kwargs)
+            self._await(lambda: bool(wait([future], _PATIENCE).done))
+            return future
 
         return watching
 
@@ -132,11 +142,19 @@ class _Session:
         def watching(thread: threading.Thread) -> None:
             # An executor's workers outlive this run, so their tasks are watched one by one.
             serves_executor = getattr(getattr(thread, "_target", None), "__module__", "").startswith("concurrent.")
-            if self._is_watched() and not serves_executor:
-                thread.run = partial(self._watched_call, thread.run)  # type: ignore[method-assign]
+            if not self._is_watched() or serves_executor:
+                return start(thread)
+            thread.run = partial(self._watched_call, thread.run)  # type: ignore[method-assign]
             start(thread)
+            self._await(lambda: _ends_soon(thread))
 
         return watching
+
+    def _await(self, ends_soon: Callable[[], bool]) -> None:
+        """Threads run one after another, so that every tape has the same order. One that needs the others runs free."""
+        site = self.recorder.site()
+        if site not in _NOT_AWAITED and not ends_soon():
+            _NOT_AWAITED.add(site)
 
     def _watching_new_parameter(self) -> Any:
         new = torch.nn.Parameter.__new__
@@ -174,7 +192,7 @@ class _Session:
         with recorder.lock, unobserved():
             context = next((tensor.grad_fn for tensor in results if hasattr(tensor.grad_fn, "apply")), None)
             if context is not None:
-                recorder.custom(CustomCall(function, given), results, context)
+                recorder.custom(CustomCall(function, given, []), results, context)
         return result
 
 
@@ -203,7 +221,7 @@ class _PythonCalls(TorchFunctionMode):
             recorder.tape.meddlers.append((recorder.site(), "hook"))
         if name == "data" and len(args) == 2:
             return self._assign_data(call)
-        if name in ("data", "detach"):
+        if name in ("data", "detach", "deepcopy"):
             return self._detach(call)
         recorder.thread.in_python_call = True
         try:

@@ -53,11 +53,11 @@ def pull_soft(
         divisor = node.call.args[1]
         gradients[0] = (cotangent / (divisor.data if isinstance(divisor, Value) else divisor)).sum_to_size(first.shape)
     elif node.name in aten.SOFTMAXES:
-        gradients[0] = _through_warmer_softmax(node, cotangent, scale * (width or _spread(first)))
+        gradients[0] = _through_warmer_softmax(node, cotangent, scale * (width or spread_of(first)))
     elif node.facts.elementwise and node.name not in aten.SAWTOOTH:  # on average a sawtooth has no slope
         for position, value in enumerate(node.inputs):
             if wanted[position]:
-                slope = _secant(node, position, scale * (width or _spread(value.data)))
+                slope = _secant(node, position, scale * (width or spread_of(value.data)))
                 gradients[position] = (cotangent * slope).sum_to_size(value.data.shape)
     return gradients
 
@@ -66,7 +66,7 @@ def _rounds_to_decimals(node: Node) -> bool:
     return bool(node.call and node.call.kwargs.get("decimals"))
 
 
-def _spread(tensor: Tensor) -> float:
+def spread_of(tensor: Tensor) -> float:
     finite = tensor[tensor.isfinite()].double()
     spread = float(finite.std()) if finite.numel() > 1 else 0.0
     return 0.5 * (spread or float(finite.abs().sum()) or 1.0)

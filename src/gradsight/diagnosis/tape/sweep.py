@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradsight.diagnosis.tape.choosing import pull_choices, uses_of_choices
 from gradsight.diagnosis.tape.graph import INPUT, PARAMETER, Barrier, Cotangents, Key, Node, Place, Tape, Value
 from gradsight.diagnosis.tape.pullback import pull_exact, widened
 from gradsight.diagnosis.tape.softening import pull_soft
@@ -37,6 +38,7 @@ class Repairs:
     mended: bool = False  # drop NaN and inf, compute in float32 at least, and follow integers
     widths: Mapping[Operation, float] = field(default_factory=dict)
     temperature: float = 1.0
+    softens_choices: bool = False
     seeks_steps: bool = False  # for an ascent alone: see `toward_steps`
 
     def opening(self, places: Collection[Place]) -> "Repairs":
@@ -57,6 +59,7 @@ def sweep(
 ) -> dict[Value, Tensor]:
     """The gradients of the sources that get one, and of the values in `keep`."""
     spans = lay_bridges(tape, repairs)
+    uses = uses_of_choices(tape, repairs.opened) if repairs.softens_choices else {}
     pending, found = dict(seeds), {}
 
     def deliver(value: Value, gradient: Any) -> None:
@@ -82,6 +85,9 @@ def sweep(
                     source, bridge = spans[value]
                     deliver(source, bridge.pull(cotangent, source.data))
                     cotangents[position] = None
+            if node in uses and cotangents[0] is not None:
+                for scores, slope in pull_choices(node, uses[node], cotangents[0], repairs.widths, repairs.temperature):
+                    deliver(scores, slope)
             wanted = [bool(v.taint & sources) and (v.is_float or repairs.mended) for v in node.inputs]
             if not any(wanted) or all(cotangent is None for cotangent in cotangents):
                 continue
