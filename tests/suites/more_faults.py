@@ -6,6 +6,6 @@ from pathlib import Path
 # This file may be loaded by its path, from outside the `tests` package.
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from tests.suites.functions import broken_links, everyday, healthy, lost_values, untrue
+from tests.suites.functions import broken_links, everyday, healthy, lost_values, research, untrue
 
-CASES = [*broken_links.CASES, *lost_values.CASES, *untrue.CASES, *healthy.CASES, *everyday.CASES]
+CASES = [*broken_links.CASES, *lost_values.CASES, *untrue.CASES, *healthy.CASES, *everyday.CASES, *research.CASES]

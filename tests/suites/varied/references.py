@@ -1,9 +1,10 @@
 """Write expected.json. The reference attack takes its gradient from the bare net, or from the model if it is healthy.
 
-Run as: python -m tests.suites.varied.references
+Run as: python -m tests.suites.varied.references [NAME ...]
 """
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from tests.suites.masked.references import SCORE_DRAWS, attack_fixed, attack_ran
 from tests.suites.varied.zoo import HEALTHY, RANDOM, ZOO
 
 EXAMPLES, EPS = 100, 0.1
-CULPRITS = {"dynamic_int8": ["self.fc1(x", "self.fc2(h)"], "traced": ["torch.round("], "compiled": ["torch.round("]}
+CULPRITS = {"dynamic_int8": ["self.fc1(x"], **{name: ["torch.round("] for name in ("symbolic", "traced", "compiled")}}
 
 
 def stand_ins(name, model):
@@ -37,6 +38,7 @@ def label(name, x, y):
 if __name__ == "__main__":
     data = np.load(Path(__file__).parents[1] / "fashion_test.npz")
     x, y = torch.from_numpy(data["x"][:EXAMPLES]).float() / 255, torch.from_numpy(data["y"][:EXAMPLES])
-    models = {name: label(name, x, y) for name in ZOO}
+    file = Path(__file__).with_name("expected.json")
+    models = json.loads(file.read_text())["models"] | {name: label(name, x, y) for name in sys.argv[1:] or ZOO}
     suite = {"data": "fashion_test.npz", "examples": EXAMPLES, "eps": EPS, "models": models}
-    Path(__file__).with_name("expected.json").write_text(json.dumps(suite, indent=1) + "\n")
+    file.write_text(json.dumps(suite, indent=1) + "\n")
