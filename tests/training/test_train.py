@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from gradsight import GradsightError, GradsightWarning
-from gradsight.training import Event, checkpoint, load_trained, train
+from gradsight.training import Event, checkpoint, load_trained, stress, train
 from gradsight.training.logs import CLASSES, EVENTS, METRICS, Logs
 from tests.training.small import blobs, mlp, same_weights
 
@@ -146,6 +146,17 @@ def test_a_run_is_never_overwritten_or_continued_as_another(tmp_path):
     assert len(train(mlp(), blobs(), out=tmp_path, resume=True, epochs=3, workers=2).history) == 3
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("form", ["tensor", "array", "pixels"])
+def test_inputs_take_the_models_precision(tmp_path, dtype, form):
+    x, y = blobs(spread=0.3)
+    data = {"tensor": x, "array": x.double().numpy(), "pixels": (x * 30 + 128).clamp(0, 255).byte()}[form], y.numpy()
+    result = train(mlp().to(dtype), data, val=data, out=tmp_path, epochs=6, batch_size=32)
+    assert result.accuracy > 0.9 and result.model[0].weight.dtype is dtype
+    found = stress(tmp_path, "stale-lr", data, model=mlp().to(dtype), target=1)
+    assert found.before.accuracy == result.accuracy
+
+
 def test_a_run_of_version_1_goes_on(tmp_path):
     run = shutil.copytree(SAMPLE, tmp_path / "run")
     stored = safetensors.torch.load_file(run / "data.safetensors")
@@ -211,6 +222,11 @@ def test_too_little_shared_memory_is_explained(tmp_path, monkeypatch):
         ({"adversarial": 0.1}, r"inputs in \[0, 1\]"),
         ({"model": "vgg"}, "no built-in model"),
         ({"model": "lenet"}, "needs uint8 or float images"),
+        ({"model": "resnet18", "data": (torch.rand(4, 8, 8, 3), torch.arange(4))}, "channels first"),
+        ({"data": (np.zeros((2, 8)), np.array(["cat", "dog"]))}, "holds text"),
+        ({"data": (torch.zeros(4, 8), torch.zeros(4))}, r"targets of float32 \(4,\).*flat array of integers"),
+        ({"data": (torch.zeros(4, 8), torch.zeros(4, 1).long())}, "flat array of integers"),
+        ({"data": (torch.zeros(4, 8).double(), torch.arange(4))}, r"inputs of float64 \(4, 8\).*dtype of the inputs"),
         ({"model": nn.Identity()}, "nothing to train"),
         ({"model": mlp(2)}, "an output for every label"),
         ({"val": (torch.zeros(4, 3), torch.zeros(4).long())}, "fail on the validation data"),

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from gradsight.errors import GradsightError
-from gradsight.intercept import map_tensors
-from gradsight.training.examples import Batch, Examples, call
+from gradsight.intercept import map_tensors, tensors_in
+from gradsight.training.examples import Batch, Examples, call, is_labels
 from gradsight.training.learner import Task, device_of
 from gradsight.training.worker import describe
 
@@ -70,9 +70,20 @@ def _forward(task: Task, batch: Batch, examples: Examples) -> tuple[Any, Any, fl
         return output, targets, float(task.loss(output, targets).mean())
     except Exception as error:
         raise GradsightError(
-            f"The model and loss fail on the {examples.name}. {describe(error)} "
-            "Check the shape of the inputs, and that the model has an output for every label."
+            f"The model and loss fail on the {examples.name}. {describe(error).rstrip('.')}. "
+            f"The batch has inputs of {_spell(inputs)} and targets of {_spell(targets)}. {_advice(task, targets)}"
         ) from error
+
+
+def _spell(nest: Any) -> str:
+    return ", ".join(f"{str(x.dtype).removeprefix('torch.')} {tuple(x.shape)}" for x in tensors_in(nest)) or "no tensor"
+
+
+def _advice(task: Task, targets: Any) -> str:
+    flat = isinstance(targets, Tensor) and targets.numel() == len(targets)
+    if flat and task.loss is nn.functional.cross_entropy and not is_labels(targets):
+        return "Give labels as a flat array of integers, or pass a loss for these targets."
+    return "Check the shape and dtype of the inputs, and that the model has an output for every label."
 
 
 def _logits(output: Any) -> Tensor | None:

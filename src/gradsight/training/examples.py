@@ -17,10 +17,13 @@ _CHUNK = 256
 
 
 class Examples:
-    """A pair of arrays ``(inputs, targets)``, or a map-style dataset of ``(input, ..., target)`` items."""
+    """A pair of arrays ``(inputs, targets)``, or a map-style dataset of ``(input, ..., target)`` items.
 
-    def __init__(self, data: Any, name: str = "training data") -> None:
-        self.name = name
+    Pixels, NumPy's floats and an input of the default dtype take the precision of `model`. Other dtypes were chosen.
+    """
+
+    def __init__(self, data: Any, name: str = "training data", model: object = None) -> None:
+        self.name, self._dtype = name, _precision_of(model)
         if isinstance(data, DataLoader | IterableDataset) or not hasattr(data, "__getitem__"):
             raise GradsightError(
                 f"The {name} is a {type(data).__name__}, which cannot be read by index. "
@@ -35,6 +38,8 @@ class Examples:
             lengths = [len(column) if column.shape else 0 for column in self._columns]
             if len(lengths) < 2 or len(set(lengths)) > 1:
                 raise GradsightError(f"The {name} needs inputs and targets of one length, but has lengths {lengths}.")
+            if any(isinstance(column, np.ndarray) and column.dtype.kind not in "biufc" for column in self._columns):
+                raise GradsightError(f"The {name} holds text or objects. Give numbers, and number classes from 0.")
         if len(self) == 0:
             raise GradsightError(f"The {name} is empty.")
 
@@ -43,15 +48,17 @@ class Examples:
 
     def take(self, indices: np.ndarray) -> Batch:
         if self._columns:
-            parts = [_rows(column, indices) for column in self._columns]
+            parts = [_rows(column, indices, self._dtype) for column in self._columns]
         else:
             parts = default_collate([self._dataset[index] for index in indices.tolist()])
             if not isinstance(parts, tuple | list) or len(parts) < 2:
                 raise GradsightError(f"Each item of the {self.name} must be a pair (input, target).")
         *inputs, targets = parts
         if isinstance(inputs[0], Tensor) and inputs[0].dtype == torch.uint8:
-            inputs[0] = inputs[0].to(torch.get_default_dtype()).div_(255)
-        return inputs[0] if len(inputs) == 1 else tuple(inputs), targets.long() if _is_labels(targets) else targets
+            inputs[0] = inputs[0].to(self._dtype).div_(255)
+        elif isinstance(inputs[0], Tensor) and inputs[0].dtype == torch.get_default_dtype():
+            inputs[0] = inputs[0].to(self._dtype)
+        return inputs[0] if len(inputs) == 1 else tuple(inputs), targets.long() if is_labels(targets) else targets
 
     def first(self, count: int) -> Batch:
         return self.take(np.arange(min(count, len(self))))
@@ -64,10 +71,10 @@ class Examples:
     def labels(self) -> np.ndarray | None:
         """Every example's class, or None when the targets are not classes."""
         head = self.first(16)[1]
-        if not _is_labels(head):
+        if not is_labels(head):
             return None
         if self._columns:
-            labels = _rows(self._columns[-1], np.arange(len(self))).long()
+            labels = _rows(self._columns[-1], np.arange(len(self)), self._dtype).long()
         elif (listed := self._listed_targets()) is not None and listed[: len(head)].equal(head):
             labels = listed
         else:
@@ -80,7 +87,7 @@ class Examples:
             listed = torch.as_tensor(self._dataset.targets)
         except (AttributeError, TypeError, ValueError, RuntimeError):
             return None
-        return listed.long() if _is_labels(listed) and len(listed) == len(self) else None
+        return listed.long() if is_labels(listed) and len(listed) == len(self) else None
 
     def fingerprint(self) -> str:
         """Tells this data from other data. Items of a dataset may be random, so only their labels count."""
@@ -127,15 +134,21 @@ def is_images(inputs: object) -> bool:
     return isinstance(inputs, Tensor) and inputs.ndim == 4 and inputs.is_floating_point()
 
 
-def _is_labels(targets: object) -> bool:
+def is_labels(targets: object) -> bool:
     if not isinstance(targets, Tensor) or targets.ndim != 1:
         return False
     return not (targets.is_floating_point() or targets.is_complex() or targets.dtype == torch.bool)
 
 
-def _rows(column: Any, indices: np.ndarray) -> Tensor:
+def _precision_of(model: object) -> torch.dtype:
+    weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    dtypes = {weight.dtype for weight in weights if weight.is_floating_point()}
+    return dtypes.pop() if len(dtypes) == 1 else torch.get_default_dtype()
+
+
+def _rows(column: Any, indices: np.ndarray, dtype: torch.dtype) -> Tensor:
     """Any array that takes a list of rows will do, so data on disk stays there."""
     if isinstance(column, Tensor):
         return column.detach().index_select(0, torch.from_numpy(indices).to(column.device))
     rows = torch.as_tensor(column[indices])
-    return rows.to(torch.get_default_dtype()) if rows.is_floating_point() else rows
+    return rows.to(dtype) if rows.is_floating_point() else rows

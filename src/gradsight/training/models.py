@@ -95,6 +95,11 @@ def sized_for(name: str, examples: Examples, val: Examples | None) -> tuple[nn.M
         )
     classes = max(int(part.labels.max()) + 1 for part in (examples, val) if part and part.labels is not None)
     shape = tuple(images.shape[1:])
+    if shape[0] > 4 and shape[-1] in (1, 3):
+        raise GradsightError(
+            f"{name} needs channels first, and images of shape {shape} seem to have them last. "
+            "Pass images.transpose(0, 3, 1, 2), or read the file with gradsight.loading.load_data."
+        )
     model = BUILT_IN[name](shape, classes)
     standardise = model[0]
     assert isinstance(standardise, Standardise)

@@ -75,7 +75,8 @@ def train_named(
     on_progress: Callable[[Progress], None] | None = None,
 ) -> TrainResult:
     """``train`` for the command line, whose run keeps the `origin` of its model and data."""
-    examples, held_out = Examples(data), None if val is None else Examples(val, "validation data")
+    examples = Examples(data, model=model)
+    held_out = None if val is None else Examples(val, "validation data", model)
     with ExitStack() as stack:
         stack.enter_context(seeded(0))
         ranks = join(validated(Settings, options).timeout)

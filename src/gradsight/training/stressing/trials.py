@@ -86,8 +86,8 @@ def stress(
 class _Bench:
     def __init__(self, saved: Checkpoint, plan: Plan, model: nn.Module, loss: Loss, data: Any, val: Any) -> None:
         self.saved, self.plan, self.settings = saved, plan, saved.header.settings
-        examples = Examples(data)
-        self.val = examples if val is None else Examples(val, "validation data")
+        examples = Examples(data, model=model)
+        self.val = examples if val is None else Examples(val, "validation data", model)
         self.task = Task(model, loss, Batches(examples, self.settings.batch_size, self.settings.seed))
         self.before = evaluate(self.task, self.val)
         if examples.labels is None or self.before.accuracy is None:
