@@ -109,6 +109,15 @@ def test_a_table_labels_loose_images_by_name(x):
             load_data("loose", labels="labels.csv")
 
 
+def test_a_bare_module_serves_as_the_model(x):
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model.classes = ["zebra", "cat"]
+    examples = load_data(folders(x, "cat", "zebra"), model=model)
+    assert examples.y.tolist() == [1, 0] and examples.x.shape[1] == 1
+    with pytest.raises(GradsightError, match="what load_model returns"):
+        load_data("data", model="model.py:Net")
+
+
 def test_classes_from_a_list(x):
     Path("classes.txt").write_text("zebra\ndog\n\ncat\n", "utf-8-sig")
     assert load_data(folders(x, "Cat", "zebra"), labels="classes.txt").y.tolist() == [2, 0]

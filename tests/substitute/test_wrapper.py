@@ -241,3 +241,10 @@ def test_advertorch_release_passes_tuples_and_lets_backward_win(x):
     single = advertorch.BPDAWrapper(torch.round, backward=lambda inputs, grads: grads[0] * inputs[0])
     assert_close(gradient(single, x), x)
     assert_close(gradient(advertorch.BPDAWrapper(torch.round, torch.sin), x), x.cos())
+
+
+def test_numpy_scalars_become_tensors():
+    assert gradient(BPDAWrapper(lambda x: np.round(x.numpy())), torch.tensor(0.3)) == 1
+    median = BPDAWrapper(lambda x: np.median(x.numpy()), forwardsub=torch.mean)
+    x = torch.tensor([1.0, 2.0, 4.0, 9.0])
+    assert_close([median(x), gradient(median, x)], [torch.tensor(3.0), torch.full([4], 0.25)])

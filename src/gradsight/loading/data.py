@@ -2,7 +2,9 @@
 
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from gradsight.errors import GradsightError
 from gradsight.loading import arrays, cifar, images, naming, table
@@ -23,7 +25,7 @@ _ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 def load_data(
     path: Path | str,
     *,
-    model: LoadedModel | None = None,
+    model: LoadedModel | Callable[..., Any] | None = None,
     labels: Path | str | None = None,
     limit: int | None = None,
     split: str = "test",
@@ -41,6 +43,10 @@ def load_data(
         layout: ``"first"`` or ``"last"`` says where the stored channels are. ``"stored"`` changes nothing.
         size: the height and width that image files are brought to.
     """
+    if callable(model):
+        model = LoadedModel.of(model)
+    elif not isinstance(model, LoadedModel | None):
+        raise GradsightError(f"model must be a module, a function or what load_model returns, not {model!r:.60}.")
     _check_options(limit, split, layout, size, model)
     path = Path(path).expanduser()
     if not path.exists():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from PIL.Image import Image
 
@@ -13,3 +13,10 @@ class LoadedModel:
     classes: tuple[str, ...] | None = None
     prepare: Callable[[Image], Image] | None = None
     """The resize and crop that the model's images go through."""
+
+    @classmethod
+    def of(cls, model: Callable[..., Any]) -> Self:
+        """With what the model's own ``classes`` and ``prepare_image`` attributes say."""
+        names = getattr(model, "classes", None)
+        names = names if isinstance(names, (list, tuple)) and all(isinstance(name, str) for name in names) else ()
+        return cls(model, tuple(names) or None, getattr(model, "prepare_image", None))

@@ -42,7 +42,7 @@ def load_model(
             if not isinstance(model, nn.Module):
                 raise GradsightError(f"{spec} is a plain function, so it cannot take weights. Name an nn.Module.")
             load_weights(model, weights)
-        loaded = LoadedModel(model, _class_names(model), getattr(model, "prepare_image", None))
+        loaded = LoadedModel.of(model)
     if normalize:
         loaded = replace(loaded, model=Normalized(loaded.model, *normalize))
     if isinstance(loaded.model, nn.Module):
@@ -110,10 +110,3 @@ def _required_parameters(function: Callable[..., Any]) -> list[inspect.Parameter
 def _is_setting(parameter: inspect.Parameter) -> bool:
     annotation = getattr(parameter.annotation, "__name__", parameter.annotation)
     return annotation in ("int", "str", "bool", "float", "dict", "Path") or bool(_SETTING.fullmatch(parameter.name))
-
-
-def _class_names(model: Any) -> tuple[str, ...] | None:
-    names = getattr(model, "classes", None)
-    if isinstance(names, (list, tuple)) and names and all(isinstance(name, str) for name in names):
-        return tuple(names)
-    return None

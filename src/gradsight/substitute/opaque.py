@@ -11,6 +11,8 @@ from gradsight.errors import GradsightError
 from gradsight.intercept import Call, map_tensors, tensors_in
 from gradsight.substitute.graft import is_transformed
 
+_ARRAYS: Any = (np.ndarray, np.floating)  # NumPy answers a 0-d array, or a reduction, with a scalar
+
 
 def with_tensors(call: Call, tensors: Any) -> Call:
     """The same call, with its tensors replaced in order."""
@@ -45,7 +47,7 @@ def run_detached(call: Call) -> Any:
 def _run_on_copies(call: Call) -> Any:
     device = next((tensor.device for tensor in call.tensors()), None)
     result = call.map(lambda tensor: tensor.detach().clone()).run()
-    return map_tensors(lambda array: torch.from_numpy(array.copy()).to(device), result, np.ndarray)
+    return map_tensors(lambda array: torch.from_numpy(np.array(array, order="C")).to(device), result, _ARRAYS)
 
 
 class _Unwrapped(torch.autograd.Function):
