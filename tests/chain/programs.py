@@ -1,5 +1,6 @@
 """Small programs of two (3, 4) tensors, and small models. Plain PyTorch gives the expected results."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -48,6 +49,15 @@ PROGRAMS = {
         + torch.column_stack([a, b[:, 0]]).exp()[0, 1:]
     ),
     "local index": lambda a, b: a.index_select(0, ROWS) * torch.gather(b, 0, index=ROWS[:, None]) + a.take(ROWS).sum(),
+    "numpy settings": lambda a, b: (
+        a.mean(np.int64(0))
+        + b.amax((np.int32(0),)) * np.float32(1.5)
+        + F.avg_pool2d(a[None], np.int64(2)).sum(dim=np.int64(2))
+    ),
+    "gates": lambda a, b: (
+        F.selu(a) + F.celu(b, 0.5) + F.mish(a) + F.softsign(b) + F.logsigmoid(a) + F.tanhshrink(b) + F.softmin(a, 1)
+    ),
+    "hard gates": lambda a, b: F.hardswish(a * 3) + F.hardsigmoid(b * 3) + F.prelu(a, b[0]) + F.glu(a).repeat(1, 2),
     "written": written,
     "images": images,
 }

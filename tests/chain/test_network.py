@@ -180,3 +180,9 @@ def test_example_matches_local_training():
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "federated_workers.py"))
     remote, local = example["main"](epochs=1)
     assert remote > 0.55 and abs(remote - local) <= 0.01
+
+
+@pytest.mark.parametrize("workers", ["bob", {"bob": "--data bob.npz"}])
+def test_spawning_takes_no_string_for_a_list(workers):
+    with pytest.raises(GradsightError, match="takes lists"), sy.spawn_workers(workers):
+        pass

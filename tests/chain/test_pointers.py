@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -226,7 +227,7 @@ def test_federated_loader(bob, alice):
     assert [name for name, *_ in batches] == ["bob", "alice"] * 2 and len(loader) == 4
     assert all(torch.equal(x.long(), y) for _, x, y in batches)
     assert torch.cat([y for *_, y in batches]).sort().values.tolist() == list(range(11))
-    assert [len(x) for x, _ in sy.FederatedDataLoader(federated, 4, drop_last=True)] == [4, 4]
+    assert [len(x) for x, _ in sy.FederatedDataLoader(federated, np.int64(4), drop_last=True)] == [4, 4]
     with pytest.raises(GradsightError, match=r"'bob'.*'alice'"):
         sy.BaseDataset(federated["bob"].data[:2], federated["alice"].targets[:2])
 

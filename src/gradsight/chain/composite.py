@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 
 from gradsight.chain.link import Link
-from gradsight.chain.pooling import POOLING, pair
+from gradsight.chain.pooling import POOLING
 from gradsight.errors import GradsightError
+from gradsight.mpc import pair
 
 COMPOSITES: dict[str, Callable[..., Any]] = dict(POOLING)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
@@ -35,7 +36,7 @@ class BaseDataset:
         return len(self.data)
 
     def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
-        if isinstance(index, int) and not -len(self) <= index < len(self):
+        if isinstance(index, (int, np.integer)) and not -len(self) <= index < len(self):
             raise IndexError(index)
         return self.data[index], self.targets[index]
 
@@ -103,9 +104,9 @@ class FederatedDataLoader:
     ) -> None:
         if not isinstance(federated_dataset, FederatedDataset):
             raise GradsightError("FederatedDataLoader takes a FederatedDataset, such as sy.federate(data, workers).")
-        if not isinstance(batch_size, int) or batch_size < 1:
+        if not isinstance(batch_size, (int, np.integer)) or batch_size < 1:
             raise GradsightError(f"batch_size must be a whole number from 1, not {batch_size!r}.")
-        self.federated_dataset, self.batch_size, self.shuffle = federated_dataset, batch_size, shuffle
+        self.federated_dataset, self.batch_size, self.shuffle = federated_dataset, int(batch_size), shuffle
         self.drop_last, self.interleave, self.generator = drop_last, interleave, generator
 
     def _batches(self, dataset: BaseDataset) -> int:

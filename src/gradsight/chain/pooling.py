@@ -8,11 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from gradsight.errors import GradsightError
-
-
-def pair(value: Any) -> tuple[int, int]:
-    values = (value,) if isinstance(value, int) else tuple(value)
-    return values[0], values[-1]
+from gradsight.mpc import pair
 
 
 def _windows(x: Any, kernel: Any, stride: Any, dilation: Any = 1) -> list[Any]:

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gradsight.errors import GradsightError
-from gradsight.intercept import Call
+from gradsight.intercept import Call, current_site, map_tensors
 
 
 def words(text: str) -> frozenset[str]:
@@ -102,10 +103,22 @@ def cast_dtype(call: Call) -> torch.dtype | None:
     return call.args[0].dtype
 
 
+def refusal_on_shares(call: Call) -> GradsightError:
+    if is_scalar_read(call):
+        return GradsightError(
+            f"Cannot read or branch on a secret ({current_site()}). Use torch.where, or open it with .get()."
+        )
+    return GradsightError(
+        f"{call.name} is not supported on secret shares ({current_site()}). "
+        "Write it with simpler operations, or run it before share() or after get()."
+    )
+
+
 def canonical(call: Call) -> Call:
     """The same computation out of place, under PyTorch's main name for it, with its operands in order."""
     func, name, args = call.func, call.name, call.args
     kwargs = {_NUMPY_WORDS.get(key, key): value for key, value in call.kwargs.items() if key not in ("inplace", "out")}
+    args, kwargs = map_tensors(np.generic.item, (args, kwargs), np.generic)  # PyTorch takes these as plain numbers
     for position, keys in enumerate((("input", "tensors"), ("other", "exponent"))):
         for key in keys:
             if len(args) == position and key in kwargs:

@@ -7,6 +7,7 @@ from gradsight.mpc.party import Network, Party
 from gradsight.mpc.randomness import Stream, Words, split
 from gradsight.mpc.ranges import EXP_CEILING, LARGEST_UNIT, Ranges, check_memory
 from gradsight.mpc.secret import Secret, align, join
+from gradsight.mpc.selection import pair
 
 __all__ = [
     "EXP_CEILING",
@@ -23,5 +24,6 @@ __all__ = [
     "align",
     "check_memory",
     "join",
+    "pair",
     "split",
 ]

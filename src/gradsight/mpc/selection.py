@@ -70,7 +70,8 @@ def _need_candidates(rows: Secret) -> None:
         raise GradsightError("An empty tensor has no largest or smallest element.")
 
 
-def _pair(option: Pair) -> tuple[int, int]:
+def pair(option: Pair) -> tuple[int, int]:
+    """A window's setting for rows and for columns."""
     values = [option] if isinstance(option, int) else option
     return values[0], values[-1]
 
@@ -88,8 +89,8 @@ def max_pool2d(
     # One plain image checks the options and gives the size of the result.
     one_image = torch.zeros([1] * (len(x.shape) - 2) + list(x.shape[-2:]))
     size = functional.max_pool2d(one_image, kernel_size, stride, padding, dilation, ceil_mode).shape[-2:]
-    axes = list(zip(size, x.shape[-2:], *map(_pair, (kernel_size, stride, padding, dilation)), strict=True))
-    check_memory(x.share.numel() * math.prod(_pair(kernel_size)) // math.prod(_pair(stride)), x.party.memory_bytes)
+    axes = list(zip(size, x.shape[-2:], *map(pair, (kernel_size, stride, padding, dilation)), strict=True))
+    check_memory(x.share.numel() * math.prod(pair(kernel_size)) // math.prod(pair(stride)), x.party.memory_bytes)
 
     def windows(image: torch.Tensor, fill: int) -> torch.Tensor:
         for axis, (count, length, kernel, step, before, gap) in enumerate(axes, len(x.shape) - 2):

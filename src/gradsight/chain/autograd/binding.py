@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from gradsight import ops
-from gradsight.chain.composite import dims_of, pair
+from gradsight.chain.composite import dims_of
 from gradsight.chain.link import Link
 from gradsight.chain.spelling import cast_dtype, words
 from gradsight.intercept import Call
+from gradsight.mpc import pair
 
 Bound = tuple[ops.Op, tuple[Any, ...]]
 _RESHAPES = words("view reshape flatten unflatten ravel squeeze unsqueeze")

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from gradsight.chain.composite import COMPOSITES, beside, dims_of, pair, reduce_losses
+from gradsight.chain.composite import COMPOSITES, beside, dims_of, reduce_losses
 from gradsight.chain.link import Link
+from gradsight.mpc import pair
 
 
 def _plain_conv2d(
@@ -75,8 +76,29 @@ def _hstack(tensors: Any) -> Any:
     return torch.cat([x if x.ndim else x[None] for x in tensors], int(tensors[0].ndim > 1))
 
 
+def _prelu(x: Any, weight: Any) -> Any:
+    return torch.where(x > 0, x, x * weight.reshape([-1, *[1] * (x.ndim - 2)] if x.ndim else []))
+
+
+def _glu(x: Any, dim: int = -1) -> Any:
+    value, gate = x.unflatten(dim, (2, -1)).unbind(dim % x.ndim)
+    return value * gate.sigmoid()
+
+
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 REWRITES: dict[str, Callable[..., Any]] = {
     **COMPOSITES,
+    "selu": lambda x: F.elu(x, _SELU_ALPHA) * _SELU_SCALE,
+    "celu": lambda x, alpha=1.0: F.elu(x / alpha) * alpha,
+    "mish": lambda x: x * F.softplus(x).tanh(),
+    "softsign": lambda x: x / (x.abs() + 1),
+    "log_sigmoid": lambda x: -F.softplus(-x),
+    "tanhshrink": lambda x: x - x.tanh(),
+    "hardsigmoid": lambda x: F.relu6(x + 3) / 6,
+    "hardswish": lambda x: x * F.hardsigmoid(x),
+    "softmin": lambda x, dim=None, **ignored: F.softmax(-x, dim),
+    "prelu": _prelu,
+    "glu": _glu,
     "conv2d": _plain_conv2d,
     "max": partial(_along, "max"),
     "min": partial(_along, "min"),

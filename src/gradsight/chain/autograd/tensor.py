@@ -149,7 +149,10 @@ class AutogradTensor(Link):
             return link
         if isinstance(first, AutogradTensor) and (name in MOVES or name == "pad"):
             return self._moved(call, first, result)
-        raise GradsightError(f"AutogradTensor has no derivative for {name} with these arguments ({current_site()}).")
+        raise GradsightError(
+            f"AutogradTensor has no derivative for {name} with these arguments ({current_site()}). "
+            "Write it with simpler operations, or detach its inputs if they need no gradient."
+        )
 
     def _moved(self, call: Call, source: "AutogradTensor", result: Any) -> Any:
         """The same call on numbered places shows where each element went."""

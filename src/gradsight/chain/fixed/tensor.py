@@ -10,7 +10,7 @@ from gradsight.chain.encoded import Encoded
 from gradsight.chain.fixed.arithmetic import ARITHMETIC, parts
 from gradsight.chain.fixed.integers import encode, is_secret, rescale
 from gradsight.chain.link import SEE_THROUGH, Link, bottom, dispatch
-from gradsight.chain.spelling import MOVES, cast_dtype, is_scalar_read, words
+from gradsight.chain.spelling import MOVES, cast_dtype, refusal_on_shares, words
 from gradsight.chain.wire import register
 from gradsight.errors import GradsightError
 from gradsight.intercept import Call, current_site, map_tensors
@@ -85,11 +85,7 @@ class FixedPrecisionTensor(Encoded):
             return COMPOSITES[name](*call.args, **call.kwargs)
         if secret is None:
             return self._in_floats(call)
-        if is_scalar_read(call):
-            raise GradsightError(
-                f"Cannot read or branch on a secret ({current_site()}). Use torch.where, or open it with .get()."
-            )
-        raise GradsightError(f"{name} is not supported on secret shares ({current_site()}).")
+        raise refusal_on_shares(call)
 
     def _move(self, call: Call) -> Any:
         if any(isinstance(arg, torch.dtype) for arg in call.args):

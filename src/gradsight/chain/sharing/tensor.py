@@ -13,7 +13,7 @@ from gradsight.chain.pointer import Hold, PointerTensor
 from gradsight.chain.sharing.group import Group
 from gradsight.chain.sharing.shares import Operand, Shares
 from gradsight.chain.sharing.steps import NON_LINEAR, STEPS, WRITES
-from gradsight.chain.spelling import canonical, is_scalar_read, target_of, words
+from gradsight.chain.spelling import canonical, is_scalar_read, refusal_on_shares, target_of, words
 from gradsight.chain.wire import Ref, register
 from gradsight.chain.workers.handle import Worker, resolve
 from gradsight.errors import GradsightError
@@ -75,12 +75,10 @@ class AdditiveSharingTensor(Link):
     def apply(self, call: Call) -> Any:
         """Answer a call on the integers themselves."""
         if is_scalar_read(call):
-            raise GradsightError(
-                f"Cannot read or branch on a secret ({current_site()}). Use torch.where, or open it with .get()."
-            )
+            raise refusal_on_shares(call)
         target, plain = target_of(call), canonical(call)
         if (name := plain.name) not in STEPS:
-            raise GradsightError(f"{name} is not supported on secret shares ({current_site()}).")
+            raise refusal_on_shares(plain)
         if target is not None and not isinstance(target, AdditiveSharingTensor):
             raise GradsightError(f"Cannot write a secret into a plain tensor ({current_site()}). Write x = x + y.")
         if name in WRITES:

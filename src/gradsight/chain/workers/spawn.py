@@ -24,6 +24,9 @@ def spawn_workers(
     timeout: float = 30.0,
 ) -> Iterator[list[WebsocketClientWorker]]:
     """Run ``gradsight worker`` for each id, with its further arguments, and connect. They stop when the block ends."""
+    extras = workers.values() if isinstance(workers, Mapping) else ()
+    if any(isinstance(words, (str, Path)) for words in (workers, *extras)):  # a string would be read letter by letter
+        raise GradsightError('spawn_workers takes lists: ["bob", "alice"], or {"bob": ["--data", "bob.npz"]}.')
     arguments = workers if isinstance(workers, Mapping) else dict.fromkeys(workers, ())
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -31,22 +34,13 @@ def spawn_workers(
         create_certificates(certs, [identity, *arguments])
         processes = {}
         for name, extra in arguments.items():
-            command = [
-                "-m",
-                "gradsight",
-                "worker",
-                "--id",
-                name,
-                "--certs",
-                certs,
-                "--port",
-                "0",
-                "--until-eof",
-                *extra,
-            ]
+            command = ["worker", "--id", name, "--certs", certs, "--port", "0", "--until-eof", *extra]
             errors = stack.enter_context((scratch / f"{name}.log").open("w"))
             processes[name] = subprocess.Popen(
-                [sys.executable, *map(str, command)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors
+                [sys.executable, "-m", "gradsight", *map(str, command)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
             )
             stack.enter_context(processes[name])
             stack.callback(processes[name].kill)
