@@ -11,7 +11,7 @@ import numpy as np
 from gradsight import ops
 from gradsight.source import ir, library, runtime
 from gradsight.source.analysis import Facts
-from gradsight.source.analysis.facts import ANY, CONTAINERS, NUMERIC, SEQUENCES
+from gradsight.source.analysis.facts import ANY, CONTAINERS, NUMERIC, SEQUENCES, can_be_indexed
 from gradsight.source.analysis.flow import differentiable_positions
 from gradsight.source.ir import NONE, Atom, Block, Const, Index, Unsupported, literal
 from gradsight.source.lowering import Lowering
@@ -89,7 +89,7 @@ class Expander:
         if call.starred:
             return self._starred(call)
         entry, args = library.entry_for(call.function, self.namespace), call.positional
-        if call.function is runtime.sequence and self.facts.kinds(args[0]) <= {*SEQUENCES, "array"}:
+        if call.function is runtime.sequence and all(map(can_be_indexed, self.facts.of(args[0]))):
             return lambda: args[0]
         if call.function is float and self.facts.varies(args[0]):
             spelled = ir.Apply(

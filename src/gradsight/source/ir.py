@@ -45,6 +45,7 @@ class Var:
 
 
 Atom = Var | Const
+CELL = ("cell",)  # the `names` of a list that is a `runtime.Cell`
 NONE, TRUE, FALSE = Const(None, "None"), Const(True, "True"), Const(False, "False")
 
 

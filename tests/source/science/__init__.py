@@ -3,6 +3,7 @@
 import numpy as np
 
 CASES = []
+REFUSED = []
 _RNG = np.random.default_rng(5)
 
 
@@ -19,9 +20,11 @@ def definite(size):
     return root @ root.T + size * np.eye(size)
 
 
-def case(*args, wrt=(0,)):
+def case(*args, wrt=(0,), refused=None):
+    """`refused` is part of the error message, for a program that is outside the language."""
+
     def register(function):
-        CASES.append((function, args, wrt))
+        REFUSED.append((function, args, refused)) if refused else CASES.append((function, args, wrt))
         return function
 
     return register

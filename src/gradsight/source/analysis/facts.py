@@ -15,6 +15,7 @@ ANY = ...  # as a key: any element. As a constant: not known
 SEQUENCES = frozenset({"list", "tuple"})
 CONTAINERS = SEQUENCES | {"dict"}
 NUMERIC = frozenset({"number", "array"})
+_DEEPEST_NESTING = 5
 
 
 class Value(NamedTuple):
@@ -34,6 +35,11 @@ def number(dtype: str, active: bool = False, constant: Any = ANY) -> Value:
 
 
 OTHER, INT, BOOL = Value("other"), number("i"), number("b")
+RANGE = Value("other", dtype="i")
+
+
+def can_be_indexed(value: Value) -> bool:
+    return value.kind in (*SEQUENCES, "array") or value == RANGE
 
 
 class Facts:
@@ -113,16 +119,23 @@ class Facts:
     def kinds(self, atom: Atom) -> set[str]:
         return {value.kind for value in self.of(atom)}
 
-    def ranks(self, values: Iterable[Value], depth: int = 0) -> set[int | None]:
+    def ranks(self, values: Iterable[Value]) -> set[int | None]:
         """The ranks that the values have once they are arrays."""
         found: set[int | None] = set()
-        for value in values:
-            if value.kind in SEQUENCES and depth < 4:
-                inner = self.ranks(self.elements([value]), depth + 1)
-                found |= {None if rank is None else rank + 1 for rank in inner or {0}}
-            elif value.kind != "other":
-                found.add(value.rank if value.kind in NUMERIC else None)
-        return found
+        for depth in range(_DEEPEST_NESTING):
+            inner: Values = set()
+            for value in values:
+                if value.kind in SEQUENCES:
+                    items = self.elements([value])
+                    inner |= items
+                    if all(item.kind == "other" for item in items):
+                        found.add(depth + 1)
+                elif value.kind != "other":
+                    found.add(value.rank + depth if value.kind in NUMERIC and value.rank is not None else None)
+            if not inner:
+                return found
+            values = inner
+        return found | {None}
 
     def rank(self, atom: Atom) -> int | None:
         ranks = self.ranks(self.of(atom))

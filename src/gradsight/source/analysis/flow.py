@@ -8,9 +8,21 @@ from typing import Any
 from gradsight import ops
 from gradsight.ops import Trait
 from gradsight.rules import EXACT, active_surrogate
-from gradsight.source import ir, library
+from gradsight.source import ir, library, runtime
 from gradsight.source.analysis import results
-from gradsight.source.analysis.facts import ANY, CONTAINERS, INT, OTHER, SEQUENCES, Facts, Value, Values, number
+from gradsight.source.analysis.facts import (
+    ANY,
+    CONTAINERS,
+    INT,
+    OTHER,
+    RANGE,
+    SEQUENCES,
+    Facts,
+    Value,
+    Values,
+    can_be_indexed,
+    number,
+)
 from gradsight.source.analysis.usefulness import find_useful
 from gradsight.source.ir import Atom, Block, Index, Var, known
 from gradsight.source.namespace import Namespace
@@ -41,6 +53,11 @@ def _key(index: Index) -> Any:
     part = index.parts[0] if len(index.parts) == 1 and not index.is_tuple else None
     constant = None if part is None or isinstance(part, tuple) else known(part)
     return constant.value if constant is not None and type(constant.value) in (int, str) else ANY
+
+
+def _only_for_arrays(index: Index) -> bool:
+    """Whether a list or a tuple would raise at this index."""
+    return index.is_tuple or any(isinstance(part, ir.Const) and part.value is ... for part in index.parts)
 
 
 class _Flow:
@@ -136,10 +153,9 @@ class _Flow:
         for position, arg in enumerate(args[:count]):
             key = _key(Index([args[count + position]])) if statement.kind == "dict" else position
             fields[ANY if statement.kind == "list" else key] |= self.facts.of(arg)
-        is_tuple = statement.kind == "tuple"
-        return {
-            Value(statement.kind, statement, count if is_tuple else None, constant=statement.names if is_tuple else ANY)
-        }
+        if statement.kind == "tuple":
+            return {Value("tuple", statement, count, constant=statement.names)}
+        return {Value(statement.kind, statement, constant=statement.names or ANY)}
 
     def _mirror(self, statement: ir.Mirror) -> Values:
         facts, args = self.facts, statement.args
@@ -220,17 +236,24 @@ class _Flow:
         found: Values = set()
         how = facts.indexing(index)
         sliced = len(index.parts) == 1 and isinstance(index.parts[0], tuple)
+        left: dict[int | None, set[int | None]] = {}
         for value in list(facts.of(statement.args[0])):
             active = facts.carries([value])
+            if value.kind in SEQUENCES and _only_for_arrays(index):
+                continue
             if value.kind in SEQUENCES and (
                 sliced or any("unknown" in facts.kinds(x) or OTHER in facts.of(x) for x in index.atoms())
             ):
                 facts.heap[statement][ANY] |= facts.elements([value])
                 found.add(Value(value.kind, statement))
             if value.kind in ("array", "number"):
-                ranks = results.indexed_ranks(facts, value.rank or None, index)
+                if value.rank not in left:
+                    left[value.rank] = results.indexed_ranks(facts, value.rank or None, index)
+                ranks = left[value.rank]
                 for site in [value.site] * (how != "fancy") + [statement] * (how != "basic"):
                     found |= results.numeric(facts, site or statement, ranks, value.dtype, active)
+            elif value == RANGE:
+                found.add(RANGE if sliced else INT)
             elif value.kind == "other":
                 found |= {Value("unknown", statement)} if value.constant is not None else set()
             elif not sliced or value.kind == "unknown":
@@ -244,6 +267,8 @@ class _Flow:
         facts = self.facts
         sliced = index is None or (len(index.parts) == 1 and isinstance(index.parts[0], tuple))
         for base in list(bases):
+            if base.kind == "list" and index is not None and _only_for_arrays(index):
+                continue
             if base.kind in ("list", "dict", "unknown") and mode in ("", "item"):
                 facts.mutated.add(base.site)
                 key = _key(index) if index is not None and base.kind == "dict" else ANY
@@ -272,6 +297,8 @@ class _Flow:
 
     def _call(self, statement: ir.Call) -> Values:
         facts = self.facts
+        if (foreseen := self._foreseen(statement)) is not None:
+            return foreseen
         effects = library.effects_of(statement, self.namespace)
         if statement.attribute and (named := self._field(statement)) is not None:
             return named
@@ -294,6 +321,21 @@ class _Flow:
             return found | {x._replace(site=y.site) for x in found for y in shared if y.kind in ("array", "unknown")}
         facts.heap[statement][ANY] |= shared
         return found | shared
+
+    def _foreseen(self, call: ir.Call) -> Values | None:
+        """What the commonest calls do once they are expanded. Assuming the worst would mix up all that a tape holds."""
+        facts, args = self.facts, call.positional
+        if call.starred or call.keywords or call.attribute or not args:
+            return None
+        values = facts.of(args[0])
+        if call.function is runtime.sequence and all(map(can_be_indexed, values)):
+            return values
+        if (call.method, len(args)) not in (("append", 2), ("pop", 1)) or not facts.kinds(args[0]) <= {"list"}:
+            return None
+        for value in values:
+            facts.mutated.add(value.site)
+            facts.heap[value.site][ANY] |= facts.of(args[1]) if args[1:] else set()
+        return {Value("other", constant=None)} if args[1:] else facts.elements(values)
 
     def _field(self, statement: ir.Call) -> Values | None:
         values = [value for value in self.facts.of(statement.args[0]) if value.kind != "other"]

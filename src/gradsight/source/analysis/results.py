@@ -9,8 +9,20 @@ import numpy as np
 from gradsight import ops
 from gradsight.ops import Trait
 from gradsight.source import runtime
-from gradsight.source.analysis.facts import ANY, BOOL, CONTAINERS, INT, NUMERIC, OTHER, Facts, Value, Values, number
-from gradsight.source.ir import NONE, Atom, Const, Index, Var, known
+from gradsight.source.analysis.facts import (
+    ANY,
+    BOOL,
+    CONTAINERS,
+    INT,
+    NUMERIC,
+    OTHER,
+    RANGE,
+    Facts,
+    Value,
+    Values,
+    number,
+)
+from gradsight.source.ir import CELL, NONE, Atom, Const, Index, Var, known
 
 Rank = int | None
 _HIGHEST_RANK = 8
@@ -133,6 +145,7 @@ def shape_tuple(facts: Facts, site: Hashable, ranks: set[Rank]) -> Values:
 
 def _instance_of(value: Value, classes: tuple[type, ...]) -> set[bool]:
     exact: type | None = {"list": list, "tuple": tuple, "dict": dict}.get(value.kind)
+    exact = runtime.Cell if value.kind == "list" and value.constant == CELL else exact
     exact = np.ndarray if value.kind == "array" and value.rank else exact
     if exact is not None:
         maybe = any(issubclass(each, exact) and each is not runtime.Cell for each in classes)
@@ -151,11 +164,43 @@ def truths(outcomes: set[bool]) -> Values:
     return {number("b", constant=outcome) for outcome in outcomes}
 
 
+def _blank(facts: Facts, site: Hashable, values: Values, cells: bool) -> Values:
+    """Zeros in the structure of `values`, as `runtime.zeros` makes them, or with `cells`, `runtime.shadow`."""
+
+    def blanks(values: Values) -> Values:
+        found: Values = set()
+        for value in values:
+            if value.kind in CONTAINERS:
+                named = value.constant if value.kind == "tuple" else ANY
+                found.add(Value(value.kind, (site, value.site), value.rank, constant=named))
+            elif value.kind == "unknown":
+                found.add(Value("unknown", site))
+            else:
+                zero = numeric(facts, site, {0 if value.kind == "other" else value.rank}, "f")
+                if cells and not value.rank:
+                    facts.heap[site, CELL][ANY] |= zero
+                    found.add(Value("list", (site, CELL), constant=CELL))
+                found |= zero if value.kind == "array" or not cells else set()
+        return found
+
+    for container in facts.reachable(values):
+        if container.kind in CONTAINERS:
+            if _made_from(container.site, site):  # blanks of blanks, in a loop, would never end
+                return {Value("unknown", site)}
+            for key, items in list(facts.heap[container.site].items()):
+                facts.heap[site, container.site][key] |= blanks(items)
+    return blanks(values)
+
+
+def _made_from(site: Hashable, origin: Hashable) -> bool:
+    return site is origin or (type(site) is tuple and any(_made_from(part, origin) for part in site))
+
+
 def described(facts: Facts, result: str, site: Hashable, args: list[Atom], named: dict[str, Atom]) -> Values:
     """The result of a call that carries no derivative, from the word that the library's table has for it."""
     first = facts.of(args[0]) if args else set()
     ranks = facts.ranks(first)
-    simple = {"int": INT, "bool": BOOL, "float": number("f"), "other": OTHER}
+    simple = {"int": INT, "bool": BOOL, "float": number("f"), "other": OTHER, "integers": RANGE}
     if result in simple:
         return {simple[result]}
     if result == "isinstance" and all(isinstance(each, type) for each in _classes(args[1])):
@@ -167,10 +212,8 @@ def described(facts: Facts, result: str, site: Hashable, args: list[Atom], named
     if result in ("each", "mask"):
         dtypes = {"b"} if result == "mask" else facts.dtypes(value for arg in args for value in facts.of(arg))
         return numeric(facts, site, broadcast(facts, args), dtypes.pop() if dtypes in ({"b"}, {"i"}) else "?")
-    if result == "zeros" and not any(each.kind in (*CONTAINERS, "unknown") for each in first):
-        return numeric(facts, site, ranks | {0 for each in first if each.kind == "other"}, "f")
-    if result == "shadow" and all(each.kind == "array" and each.rank for each in first):
-        return numeric(facts, site, ranks, "f")
+    if result in ("zeros", "shadow"):
+        return _blank(facts, site, first, result == "shadow")
     if result == "position":
         return numeric(facts, site, {None if len(args) > 1 or named else 0}, "i")
     if result == "indices":

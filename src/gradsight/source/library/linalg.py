@@ -43,7 +43,7 @@ def cho_solve(c_and_lower: Any, b: Array, *, check_finite: bool = True) -> Array
 @equivalent(linalg.expm)
 def expm(a: Array) -> Array:
     """Scaling and squaring. Below a norm of 1/2, sixteen terms of the series are exact to rounding."""
-    squarings = math.ceil(math.log2(2 * max(np.linalg.norm(a), 0.5)))
+    squarings = math.ceil(math.log2(np.maximum(2 * np.linalg.norm(a), 1.0)))
     small, identity = a / 2**squarings, np.eye(a.shape[-1])
     result = identity
     for k in range(16, 0, -1):

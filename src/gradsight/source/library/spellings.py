@@ -39,7 +39,8 @@ _constant(
     builtins,
     int="len int id hash ord",
     bool="bool any all callable hasattr issubclass",
-    other="range slice str repr ascii format type",
+    integers="range",
+    other="slice str repr ascii format type",
     isinstance="isinstance",
     effect="print",
 )
@@ -77,6 +78,7 @@ _constant(
     shadow="shadow",
     bool="is_mutable is_part joins",
     array="last_writes vanishes",
-    unknown="seed positions",
+    unknown="seed",
+    other="positions",
     effect="refuse check_container check_writable check_keywords check_apart check_ranks",
 )

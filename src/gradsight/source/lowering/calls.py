@@ -125,6 +125,8 @@ class Lowering(Inlining):
         entry = library.entry_for(value, self.namespace)
         if entry.equivalent is not None and any(map(_is_function, (*args, *named.values()))):
             return self.inline(entry.equivalent, args, named)  # now, while a closure's variables have today's values
+        if entry.eager and entry.equivalent is value:
+            return self.inline(value, args, named)  # a helper of generated code
         failure = None
         if isinstance(value, FunctionType) and not is_library(value) and entry is library.UNLISTED:
             if value.__module__ == runtime.__name__:
@@ -203,6 +205,9 @@ class Lowering(Inlining):
             index = ir.Index([args[1]]) if parts is None else ir.Index(list(parts), True)
             added = args[2] if value == np.add.at else self.run(ops.negative, args[2])
             return self.add(ir.Store(self.line, None, [first, added], index, "at")) or NONE
+        if value is runtime.Cell:
+            content = [self.item(first, literal(0))]
+            return self.add(ir.Build(self.line, self.temporary(), content, "rt.Cell([{0}])", "list", ir.CELL))
         if value is dict and not args:
             return self.mapping([literal(name) for name in named], list(named.values()))
         if isinstance(value, type) and issubclass(value, tuple) and hasattr(value, "_fields"):

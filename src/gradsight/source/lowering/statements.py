@@ -227,7 +227,7 @@ class Statements(Expressions):
 
     def _for(self, node: ast.For) -> None:
         function = self._called(node.iter)
-        if function in (range, itertools.count):
+        if function in (range, itertools.count, runtime.positions):
             source = self.expression(node.iter)
             return self.loop(node, "for", [source], lambda position: self.assign(node.target, position))
         sequences, getter = self.iteration(node.iter)
@@ -247,7 +247,8 @@ class Statements(Expressions):
         if not isinstance(head, ast.Name) or isinstance(self.lookup(head.id), Var):
             return None
         function = self.expression(node.func)
-        return function.value if isinstance(function, Const) and isinstance(function.value, type) else None
+        value = function.value if isinstance(function, Const) else None
+        return value if isinstance(value, type) or value is runtime.positions else None
 
     def iteration(self, node: ast.expr) -> tuple[list[Atom], Getter]:
         """The sequences that a loop walks side by side, and how to get its item at a position."""

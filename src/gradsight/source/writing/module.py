@@ -135,9 +135,7 @@ def _reverse(
             )
 
     frozen, ending = writer.apart(collect)
-    tape = ["tape = []"] * (len(ir.procedures(main)) > 1)
     middle = [
-        *tape,
         *shadows,
         *frozen,
         *forward,

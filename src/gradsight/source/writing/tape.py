@@ -16,10 +16,15 @@ def _assigned(nodes: list[ast.stmt]) -> set[str]:
     return stored | {x.arg for x in found if isinstance(x, ast.arg)}
 
 
+def _is_helper(node: ast.stmt) -> bool:
+    return isinstance(node, ast.FunctionDef) and node.args.args[0].arg == "tape"
+
+
 class _Tapes:
     def __init__(self, tree: ast.Module, namespace: Namespace) -> None:
         self.namespace = namespace
         self.lists: list[str] = []
+        self.shared = 0  # how many blocks of recursive helpers have a list in ``tape``
         self.pushes = {
             number: (owner, body, statement)
             for owner in ast.walk(tree)
@@ -42,14 +47,17 @@ class _Tapes:
         writer, block, push = self.pushes.pop(marker(pop, "__pop__"))
         own = _assigned(block if isinstance(writer, ast.If) else [writer])  # type: ignore[list-item]
         saved = sorted(needed & own - {"tape"})
-        tape = "tape" if shared or not saved else self.namespace.fresh("tape")
-        self.lists += [tape] * (bool(saved) and not shared)
+        tape = ""
+        if saved and shared:
+            tape, self.shared = f"tape[{self.shared}]", self.shared + 1
+        elif saved:
+            self.lists.append(tape := self.namespace.fresh("tape"))
         names = ", ".join(saved)
         pushing = [_statement(f"{tape}.append(({names}))")] if saved else []
         body[body.index(pop) : body.index(pop) + 1] = [_statement(f"{names} = {tape}.pop()")] if saved else []
         if isinstance(owner, ast.While):
             assert isinstance(writer, ast.stmt)
-            if marker(owner.test, "__rounds__") and saved:
+            if marker(owner.test, "__rounds__") and saved and not shared:
                 owner.test = ast.Name(tape, ast.Load())
             else:
                 count, holder = self.namespace.fresh("rounds"), self.holders[writer]
@@ -65,8 +73,9 @@ def fill_tapes(tree: ast.Module, main: ast.FunctionDef, namespace: Namespace) ->
     tapes = _Tapes(tree, namespace)
     for function in tree.body:
         if isinstance(function, ast.FunctionDef):
-            tapes.needs(function, function.body, shared=function is not main and function.args.args[0].arg == "tape")
+            tapes.needs(function, function.body, shared=_is_helper(function))
     for _, block, push in tapes.pushes.values():
         block.remove(push)
     start = next((i for i, statement in enumerate(main.body) if marker(statement, "__note__") is not None), 0)
-    main.body[start:start] = [_statement(f"{name} = []") for name in tapes.lists]
+    lists = [f"tape = ({'[], ' * tapes.shared})"] * any(map(_is_helper, tree.body))
+    main.body[start:start] = map(_statement, [*lists, *(f"{name} = []" for name in tapes.lists)])

@@ -160,6 +160,8 @@ class Writer:
     def mirrored(self, statement: ir.Mirror | ir.Build, derivative: Callable[[Atom], str]) -> str:
         """The statement's code, on the derivatives of the containers and elements in it."""
         args = statement.args
+        if isinstance(statement, ir.Build) and statement.kind == "list" and statement.names == ir.CELL:
+            return f"[{derivative(args[0])}]"  # to the next order, a cell is a list like any other
         if isinstance(statement, ir.Build):
             flows = set(range(len(args) // 2 if statement.kind == "dict" else len(args)))
         else:
