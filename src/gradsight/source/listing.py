@@ -1,21 +1,34 @@
-"""The supported NumPy functions, as the manual lists them: ``python -m gradsight.source.listing``."""
+"""The supported functions, as the manual lists them: ``python -m gradsight.source.listing``."""
 
+import math
 import textwrap
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 
-from gradsight.source.library.table import ENTRIES
+from gradsight.source.library import entry_for, python
+from gradsight.source.namespace import Namespace
+
+
+def _names(owner: Any) -> Iterator[str]:
+    for name, value in vars(owner).items():
+        if not name.startswith("_") and isinstance(value, Hashable):
+            entry = entry_for(value, Namespace())
+            if (entry.op or entry.equivalent) and not entry.constant:
+                yield name
 
 
 def supported() -> str:
-    paragraphs = []
-    for title, owner in (("np", np), ("np.linalg", np.linalg), ("np.ndarray", np.ndarray)):
-        public = {name: value for name, value in vars(owner).items() if name[0] != "_" and isinstance(value, Hashable)}
-        entries = {name: ENTRIES[value] for name, value in public.items() if value in ENTRIES}
-        names = sorted(name for name, entry in entries.items() if entry.op or entry.equivalent)
-        paragraphs.append(textwrap.fill(f"**`{title}`**: {', '.join(names)}.", 120))
-    return "\n\n".join(paragraphs)
+    """One paragraph for each module. It needs SciPy."""
+    owners = {"np": np, "np.linalg": np.linalg, "np.ndarray": np.ndarray, "math": math}
+    owners |= {name: import_module(name) for name in ("scipy.special", "scipy.linalg")}
+    names = {title: set(_names(owner)) for title, owner in owners.items()}
+    names["np.ndarray"] |= {name for name in python.METHODS if hasattr(np.ndarray, name)}
+    return "\n\n".join(
+        textwrap.fill(f"**`{title}`**: {', '.join(sorted(each))}.", 120) for title, each in names.items()
+    )
 
 
 if __name__ == "__main__":

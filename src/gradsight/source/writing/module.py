@@ -157,6 +157,16 @@ def _is_product(lines: Lines, name: str) -> bool:
     return last[0] != " " and isinstance(ast.parse(last).body[0].value, ast.BinOp)  # type: ignore[attr-defined]
 
 
+def _drop_unused_parameters(tree: ast.Module, kernel: str) -> None:
+    """numba must know the type of whatever it is passed, and a function or a module has none."""
+    nodes = list(ast.walk(tree))
+    definition = next(x for x in nodes if isinstance(x, ast.FunctionDef) and x.name == kernel)
+    call = next(x for x in nodes if isinstance(x, ast.Call) and getattr(x.func, "id", "") == kernel)
+    used = {x.id for x in ast.walk(definition) if isinstance(x, ast.Name)}
+    definition.args.args = [x for x in definition.args.args if x.arg in used]
+    call.args = [ast.Name(x.arg, ast.Load()) for x in definition.args.args]
+
+
 def write_module(
     main: ir.Procedure,
     facts: Facts,
@@ -187,6 +197,8 @@ def write_module(
     tree = ast.parse("\n".join(helpers + indented(f"def {main.name}({', '.join(header)}):", body)))
     if request.optimized:
         tidy.remove_dead_code(tree, parts.writer.pinned)
+    if request.jit:
+        _drop_unused_parameters(tree, kernel)
     taping = tree.body[-2 if request.jit else -1]
     assert isinstance(taping, ast.FunctionDef)
     if request.mode == "reverse":

@@ -17,7 +17,7 @@ def _assigned(nodes: list[ast.stmt]) -> set[str]:
 
 
 def _is_helper(node: ast.stmt) -> bool:
-    return isinstance(node, ast.FunctionDef) and node.args.args[0].arg == "tape"
+    return isinstance(node, ast.FunctionDef) and any(arg.arg == "tape" for arg in node.args.args)
 
 
 class _Tapes:
