@@ -4,7 +4,6 @@ Each size runs in a process of its own, from a file on disk into a folder, as th
 """
 
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import Row, show
+from benchmarks.harness import Row, peak_megabytes, show
 
 EXAMPLES = 512
 FACTOR = 10
@@ -50,16 +49,9 @@ def _audit(folder: Path) -> dict[str, float]:
     torch.set_num_threads(1)
     model = load_model(f"{Path(__file__).parents[1] / 'tests' / 'suites' / 'fashion' / 'zoo.py'}:robust").model
     data = load_data(folder / "x.npy", labels=folder / "y.npy")
-    before, start = _peak_megabytes(), time.process_time()
+    before, start = peak_megabytes(), time.process_time()
     audit(model, data.x, data.y, eps=0.1, out=folder / "run")
-    return {"seconds": time.process_time() - start, "peak": _peak_megabytes(), "before": before}
-
-
-def _peak_megabytes() -> float:
-    status = Path("/proc/self/status")
-    if status.exists():  # on Linux, getrusage also counts the parent's memory at the fork
-        return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return {"seconds": time.process_time() - start, "peak": peak_megabytes(), "before": before}
 
 
 if __name__ == "__main__":

@@ -1,8 +1,13 @@
 """What every benchmark shares: the row that it reports, and a fair way to time."""
 
+import os
+import resource
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import NamedTuple
+
+NO_CIFAR = "skipped: set CIFAR10 to the folder of the data"
 
 
 class Row(NamedTuple):
@@ -30,3 +35,16 @@ def show(rows: Iterable[Row]) -> None:
     for row in rows:
         missed = " (missed)" if row.met is False else ""
         print(f"| {row.case} | {row.figure} | {row.peer} | {row.target}{missed} |", flush=True)
+
+
+def cifar_file(split: str) -> Path | None:
+    """``cifar10_SPLIT.npz`` in the folder that $CIFAR10 names: uint8 images ``x``, channels first, and labels ``y``."""
+    folder = os.environ.get("CIFAR10")
+    return Path(folder, f"cifar10_{split}.npz") if folder else None
+
+
+def peak_megabytes() -> float:
+    status = Path("/proc/self/status")
+    if status.exists():  # on Linux, getrusage also counts the parent's memory at the fork
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -1,8 +1,8 @@
 """Accuracy under delay and under attack, with lenet on CIFAR-10. Takes about ten CPU minutes.
 
-    python -m benchmarks.training_accuracy TRAIN.npz TEST.npz [--runs FOLDER]
+    CIFAR10=DATA_FOLDER python -m benchmarks.training_accuracy [--runs FOLDER]
 
-Each file has uint8 images ``x`` and labels ``y``. Finished runs in FOLDER are used again.
+Finished runs in FOLDER are used again.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.harness import Row, show
+from benchmarks.harness import NO_CIFAR, Row, cifar_file, show
 from benchmarks.training import seconds_to, spell_seconds
 from gradsight import GradsightWarning
 from gradsight.loading import load_data
@@ -77,9 +77,10 @@ def experiments(data: tuple, val: tuple, folder: Path) -> Iterator[Row]:
     yield Row(f"Time to {GOAL:.0%}", f"2 workers: {ours}", f"1 worker: {alone}; 2 without compensation: {plain}")
 
 
-def measure(train_file: Path | None = None, test_file: Path | None = None, runs: Path | None = None) -> Iterator[Row]:
+def measure(runs: Path | None = None) -> Iterator[Row]:
+    train_file, test_file = cifar_file("train"), cifar_file("test")
     if not (train_file and test_file):
-        yield Row("Training accuracy on CIFAR-10", "skipped: python -m benchmarks.training_accuracy TRAIN TEST", "")
+        yield Row("Training accuracy on CIFAR-10", NO_CIFAR, "")
         return
     data, val = ((part.x[:], part.y) for part in map(load_data, (train_file, test_file)))
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
@@ -89,7 +90,5 @@ def measure(train_file: Path | None = None, test_file: Path | None = None, runs:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("train_file", nargs="?", type=Path)
-    parser.add_argument("test_file", nargs="?", type=Path)
     parser.add_argument("--runs", type=Path)
     show(measure(**vars(parser.parse_args())))

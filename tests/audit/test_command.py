@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -12,22 +11,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from gradsight.cli import main
 from gradsight.robustness import load_result
 from tests.audit.toys import EPS, assert_exact, assert_same, clean_case, examples, linear, survivors
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["gradsight", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

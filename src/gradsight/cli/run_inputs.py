@@ -72,5 +72,4 @@ def _pair(examples: loading.Examples, classes: tuple[str, ...] | None = None) ->
     fits = inputs.shape.numel() * inputs.dtype.itemsize <= _LARGEST_IN_MEMORY
     if not fits:
         return inputs, labels
-    in_memory = inputs[:]
-    return in_memory.float() if in_memory.is_floating_point() else in_memory, labels
+    return inputs[:].numpy(), labels  # as an array, it takes the model's precision

@@ -2,7 +2,8 @@
 
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -51,16 +52,27 @@ class Subject:
             self.points = [tensor.detach().clone() for tensor in self._originals]
         self.refusal: Exception | None = None  # what the function raised on inputs that require grad
         self.runs = self._longest = 0
+        self._undo_first: Callable[[], None] = lambda: None
 
     def first_run(self) -> tuple[Recording, list[Tensor]]:
         """The recording, and the leaves that autograd's own graph starts from. The caller undoes it."""
         try:
-            return self._record(self.points, 0, notice_modules=True)
+            recording, leaves = self._record(self.points, 0, notice_modules=True)
         except RuntimeError as error:
             if "grad" not in str(error) and "automatic differentiation" not in str(error):
                 raise
             self.refusal = error
-        return self._record(self.points, 0, notice_modules=True)
+            recording, leaves = self._record(self.points, 0, notice_modules=True)
+        self._undo_first = recording.undo
+        return recording, leaves
+
+    def untaped(self, seed: int) -> list[Tensor]:
+        """The outputs alone, for a function that writes to the same tensors on every run. It needs less memory."""
+        with self._fresh_inputs(self.points, seed) as (args, _, _):
+            try:
+                return [tensor.detach().clone() for tensor in tensors_in(self.function(*args))]
+            finally:
+                self._undo_first()
 
     def tape(self, points: Sequence[Tensor] | None = None, seed: int = 0, **options: Any) -> Tape:
         recording, _ = self._record(self.points if points is None else points, seed, **options)
@@ -81,17 +93,21 @@ class Subject:
         return [self._nudge(point, generator) for point in self.points]
 
     def _record(self, points: Sequence[Tensor], seed: int, **options: Any) -> tuple[Recording, list[Tensor]]:
+        with self._fresh_inputs(points, seed) as (args, given, leaves):
+            recording = record(lambda: self.function(*args), given, parameters=self._parameters, **options)
+        self._longest = self._longest or len(recording.tape.nodes)
+        return recording, leaves
+
+    @contextmanager
+    def _fresh_inputs(self, points: Sequence[Tensor], seed: int) -> Iterator[tuple[Any, list[Tensor], list[Tensor]]]:
+        """The arguments, the differentiable tensors among them, and the leaves that those are copies of."""
         self.runs += 1
         with torch.inference_mode(False), torch.enable_grad(), seeded(seed), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they would be about our inputs, and repeated on every run
             leaves = [point.detach().clone().requires_grad_(self.refusal is None) for point in points]
             given = {id(old): leaf.clone() for old, leaf in zip(self._originals, leaves, strict=True)}
             args = map_tensors(lambda tensor: given.get(id(tensor), tensor), self._inputs)
-            recording = record(
-                lambda: self.function(*args), list(given.values()), parameters=self._parameters, **options
-            )
-        self._longest = self._longest or len(recording.tape.nodes)
-        return recording, leaves
+            yield args, list(given.values()), leaves
 
 
 def _stop_past(limit: int, node: Node) -> None:

@@ -30,6 +30,10 @@ def find_randomness(inquiry: Inquiry) -> list[Fault]:
         return distance(first, outputs) > _NOISE * size(first)
 
     with _DrawingLines() as lines:
+        agrees = inquiry.is_sealed and not differs(subject.untaped(0))
+    if agrees and not lines.found and not any(differs(subject.untaped(seed)) for seed in range(1, 1 + _DRAWS)):
+        return []
+    with lines:
         inquiry.repeatable = not differs(results(subject.tape()))
     decided = inputs_of(node for node in tape.nodes if node.barrier is Barrier.EXIT)
     used = ancestors([*tape.outputs, *decided])

@@ -69,6 +69,16 @@ class Inquiry:
         """The values that depend on a source, outside any estimator."""
         return self.tape.descendants(self.sources, self.shielded)
 
+    @cached_property
+    def is_sealed(self) -> bool:
+        """Whether nothing left PyTorch or was drawn, and every other tensor that came in belongs to a module."""
+        modules, nodes = self.tape.modules.values(), self.tape.nodes
+        owned = {id(t) for m in modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))}
+        arrivals = (node for node in nodes if node.name in ("constant", "rewritten"))
+        return not any(node.barrier is Barrier.EXIT or node.facts.random for node in nodes) and all(
+            node.detail in owned for node in arrivals
+        )
+
     def follow_autograd(self, watch: Watcher) -> None:
         """Sweep as autograd would, and fill in `reached`."""
 

@@ -21,6 +21,8 @@ _ARRIVALS = ("constant", "rewritten")
 
 def link_entries(inquiry: Inquiry) -> dict[Site, list[Node]]:
     """Join each entry to the exits that feed it. Returns the entries by the site of their exit."""
+    if inquiry.is_sealed:
+        return {}
     tape, subject = inquiry.tape, inquiry.subject
     exits = [node for node in tape.nodes if node.barrier is Barrier.EXIT]
     probe = subject.tape_if_it_runs(subject.nearby(1))

@@ -35,7 +35,7 @@ def _lines_of(script: torch.jit.ScriptModule) -> list[tuple[str, Site]]:
     while pending:
         node = pending.pop()
         pending += [inner for block in node.blocks() for inner in block.nodes()][::-1]
-        sites = [Site(a or c, int(b or d)) for a, b, c, d in _SOURCE_LINE.findall(node.sourceRange())]
+        sites = [Site(a or c, int(b or d)) for a, b, c, d in _SOURCE_LINE.findall(str(node.sourceRange()))]
         if sites and node.kind().startswith("aten::"):
             lines.append((node.kind()[6:].strip("_"), max(sites, key=lambda site: owner_of(site.file))))
     return lines

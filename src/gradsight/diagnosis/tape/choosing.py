@@ -30,7 +30,7 @@ class _Chooser(NamedTuple):
 class Choices(NamedTuple):
     """An index tensor, with the number of the choice that each of its elements holds."""
 
-    index: Value
+    indices: Value
     numbers: Tensor
     choosers: tuple[_Chooser, ...]
 
@@ -63,7 +63,7 @@ def pull_choices(
         return  # the result's leading axes are not those of the index
     gains = []
     for option in range(options):
-        tensors = [torch.full_like(v.data, option) if v is choices.index else v.data for v in node.inputs]
+        tensors = [torch.full_like(v.data, option) if v is choices.indices else v.data for v in node.inputs]
         try:
             gains.append((cotangent * rerun(node, tensors)[0]).sum_to_size(padded).flatten())
         except (IndexError, RuntimeError):  # a table that is shorter than the options

@@ -137,12 +137,11 @@ class Memory:
         return [(block.state.node.site, "shared_memory") for block in stale if block.state.node.site.line]
 
     def undo(self) -> None:
-        """Put back what the function wrote to tensors that outlive it, such as running statistics."""
+        """Put back what the function wrote to tensors that outlive it, such as running statistics. May be repeated."""
         for block, tensor, original in reversed(self._originals):
             self._copy_aliases(block)
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data.copy_(original)  # through .data, so that the user's own graphs see no new version
-        self._originals.clear()
 
     def _copy_aliases(self, block: Block) -> None:
         for value in block.aliases:

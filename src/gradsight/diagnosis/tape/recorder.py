@@ -225,7 +225,7 @@ class Recorder:
         return self._leaf("constant", tensor, site, preexisting=True)
 
     def _leaf(self, name: str, tensor: Tensor, site: Site, connected: bool = False, preexisting: bool = False) -> Value:
-        node = self.tape.add(Node(name, site, []))
+        node = self.tape.add(Node(name, site, [], detail=id(tensor)))
         node.outputs.append(Value(tensor.detach(), node, connected, needed=True))
         self.memory.bind(tensor, node.outputs[0], preexisting)
         return node.outputs[0]

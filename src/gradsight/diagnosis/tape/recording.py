@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradsight.diagnosis.tape.graph import Node, Tape, Value
 from gradsight.diagnosis.tape.recorder import CustomCall, Recorder
+from gradsight.diagnosis.tape.threads import following_threads
 from gradsight.intercept import Call, Site, map_tensors, tensors_in, torch_private
 from gradsight.intercept.torch_private import TorchDispatchMode, unobserved
 
@@ -28,8 +28,6 @@ _COPYING_EXITS = frozenset(["tolist", "reduce_ex"])
 _CONSTRUCTORS = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "new"])
 # Patches are process-wide, so recordings in different threads take turns.
 _ONE_AT_A_TIME = threading.RLock()
-_PATIENCE = 2.0  # seconds
-_NOT_AWAITED: set[Site] = set()
 
 
 @dataclass
@@ -74,11 +72,6 @@ def _call_user(run: Callable[[], Any]) -> Any:
     return run()
 
 
-def _ends_soon(thread: threading.Thread) -> bool:
-    thread.join(_PATIENCE)
-    return not thread.is_alive()
-
-
 class _Session:
     def __init__(self, recorder: Recorder, tamper: Tamper | None) -> None:
         self.recorder, self.tamper = recorder, tamper
@@ -98,8 +91,7 @@ class _Session:
     def patches(self, notice_modules: bool) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch_private.around_custom_functions(self._custom_function))
-            stack.enter_context(patch.object(ThreadPoolExecutor, "submit", self._watching_submit()))
-            stack.enter_context(patch.object(threading.Thread, "start", self._watching_start()))
+            stack.enter_context(following_threads(self))
             stack.enter_context(patch.object(torch.nn.Parameter, "__new__", self._watching_new_parameter()))
             if "torch._dynamo" in modules:  # otherwise nothing is compiled, and importing it takes seconds
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -113,54 +105,32 @@ class _Session:
             self.recorder.exit(name, tensor, shares_memory=name in _LENDING_EXITS)
             return self.tamper(self.recorder.site(), tensor.detach()) if self.tamper else tensor.detach()
 
-    def _is_watched(self) -> bool:
+    def receive(self, message: Any) -> None:
+        """Tensors from a thread that was not watched enter the tape here, and not where they are first used."""
+        with self.recorder.lock, unobserved():
+            for tensor in tensors_in(message):
+                if self.recorder.memory.binding(tensor) is None:
+                    self.recorder.value_of(tensor, self.site())
+
+    def site(self) -> Site:
+        return self.recorder.site()
+
+    def is_watched(self) -> bool:
         return self.recorder.active and threading.get_ident() in self._watched
 
     def _notice_module(self, module: torch.nn.Module, _: Any) -> None:
-        if self._is_watched():
+        if self.is_watched():
             self.recorder.tape.modules.setdefault(id(module), module)
 
-    def _watched_call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def watched_call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.modes():
             return _call_user(partial(function, *args, **kwargs))
-
-    def _watching_submit(self) -> Callable[..., Any]:
-        submit = ThreadPoolExecutor.submit
-
-        def watching(pool: ThreadPoolExecutor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if not self._is_watched():
-                return submit(pool, function, *args, **kwargs)
-            future = submit(pool, partial(self._watched_call, function), *args, **kwargs)
-            self._await(lambda: bool(wait([future], _PATIENCE).done))
-            return future
-
-        return watching
-
-    def _watching_start(self) -> Callable[..., Any]:
-        start = threading.Thread.start
-
-        def watching(thread: threading.Thread) -> None:
-            # An executor's workers outlive this run, so their tasks are watched one by one.
-            serves_executor = getattr(getattr(thread, "_target", None), "__module__", "").startswith("concurrent.")
-            if not self._is_watched() or serves_executor:
-                return start(thread)
-            thread.run = partial(self._watched_call, thread.run)  # type: ignore[method-assign]
-            start(thread)
-            self._await(lambda: _ends_soon(thread))
-
-        return watching
-
-    def _await(self, ends_soon: Callable[[], bool]) -> None:
-        """Threads run one after another, so that every tape has the same order. One that needs the others runs free."""
-        site = self.recorder.site()
-        if site not in _NOT_AWAITED and not ends_soon():
-            _NOT_AWAITED.add(site)
 
     def _watching_new_parameter(self) -> Any:
         new = torch.nn.Parameter.__new__
 
         def watching(cls: type, data: Any = None, requires_grad: bool = True) -> Tensor:
-            if not self._is_watched() or type(data) is not Tensor:
+            if not self.is_watched() or type(data) is not Tensor:
                 return new(cls, data, requires_grad)
             with self.recorder.lock, unobserved():
                 value = self.recorder.value_of(data, self.recorder.site(), reads_numbers=False)
@@ -172,7 +142,7 @@ class _Session:
 
     def _custom_function(self, function: Any, apply: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         recorder = self.recorder
-        if not self._is_watched() or not torch.is_grad_enabled() or torch_private.transforms_are_active():
+        if not self.is_watched() or not torch.is_grad_enabled() or torch_private.transforms_are_active():
             return apply(*args)
         if function.__module__ == "torch.utils.checkpoint" and function.__name__ == "CheckpointFunction":
             # The same numbers, with a graph that can be followed. Like the original, it has none if no argument has.
