@@ -21,6 +21,7 @@ from gradsight.diagnosis.subject import Subject
 from gradsight.diagnosis.tape.choosing import uses_of_choices
 from gradsight.diagnosis.tape.graph import Tape, Value
 from gradsight.diagnosis.tape.recording import record
+from gradsight.diagnosis.tape.softening import can_soften
 from gradsight.diagnosis.tape.sweep import Repairs, sweep
 from gradsight.errors import GradsightError, GradsightWarning
 from gradsight.intercept import Call, map_tensors, tensors_in
@@ -79,7 +80,8 @@ def repair(model: Callable[..., Any], example: Any) -> RepairedModel:
 def repairs_for(located: Located, spans: Sequence[Span]) -> Repairs:
     """The plainest repair of every fault that has one."""
     repairs, faults = located.inquiry.repairs, located.faults
-    softened = frozenset((node.site, node.name) for fault in faults if fault.cause in _SOFTENED for node in fault.nodes)
+    too_hard = (node for fault in faults if fault.cause in _SOFTENED for node in fault.nodes)
+    softened = frozenset((node.site, node.name) for node in too_hard if can_soften(node))
     bridges = tuple(each.bridges[0] for each in spans if each.bridges)
     mended = bool(repairs.opened or softened or bridges) or any(fault.cause in _MENDED for fault in faults)
     softens_choices = bool(uses_of_choices(located.inquiry.tape, repairs.opened))

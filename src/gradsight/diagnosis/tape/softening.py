@@ -21,6 +21,10 @@ def follows_its_input(node: Node) -> bool:
     return node.facts.staircase or casts
 
 
+def can_soften(node: Node) -> bool:
+    return node.facts.elementwise or node.name in aten.SOFTMAXES
+
+
 def divides(node: Node) -> bool:
     return node.name == "floor_divide" or bool(node.call and node.call.kwargs.get("rounding_mode"))
 
