@@ -17,7 +17,11 @@ def _pullback(function: Callable[..., Any], wrt: tuple[int, ...], count: int) ->
     derivative = vjp(function, wrt)
     if count == 0:
         return derivative
-    return lambda *values: derivative(*values[:-count], values[-count:])
+
+    def packed(values: tuple[Any, ...], count: int = count) -> Any:  # as a default, it is known to the next order
+        return derivative(*values[:-count], values[-count:])
+
+    return lambda *values: packed(values)
 
 
 @functools.cache

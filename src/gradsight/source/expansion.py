@@ -18,7 +18,7 @@ from gradsight.source.lowering import Lowering
 from gradsight.source.lowering.builder import SYMBOLS
 
 Expansion = Callable[[], Atom | None]
-_WHOLE = Index([literal(...)])
+_WHOLE, _ALL_ROWS = Index([literal(...)]), Index([(NONE, NONE, NONE)])
 
 
 class Expander:
@@ -161,6 +161,8 @@ class Expander:
         function = library.array_method(name, self.namespace)
         if function is None or not kinds & {*NUMERIC, "unknown"}:
             return None
+        if facts.foreign and not self._matters(call):  # it may be an array of NumPy's, whose methods differ
+            return None
         spelling = Const(function, f"np.{name}", False)
         entry = library.entry_for(function, self.namespace)
 
@@ -204,7 +206,8 @@ class Expander:
         lowering = self.lowering
         if op in (ops.add, ops.subtract) and self.facts.indexing(index) == "basic":
             return self._store(base, index, value, f"{SYMBOLS[op]}=")
-        old = base if index is _WHOLE else lowering.add(ir.Item(lowering.line, lowering.temporary(), [base], index))
+        whole = index is _WHOLE or index is _ALL_ROWS
+        old = base if whole else lowering.add(ir.Item(lowering.line, lowering.temporary(), [base], index))
         self._store(base, index, lowering.arithmetic(op, old, value), "=")
 
     def _update_place(self, update: ir.Update) -> None:
@@ -224,14 +227,14 @@ class Expander:
             return lowering.arithmetic(update.op, old, value)
 
         def mutate() -> Atom:
-            self._update_array(old, _WHOLE, update.op, value)
+            self._update_array(old, _ALL_ROWS if facts.is_ndarray(old) else _WHOLE, update.op, value)
             return old
 
         def grow() -> Atom:
             if update.op is ops.add:
                 lowering.method(old, "extend", value)
             else:
-                self._store(old, Index([(NONE, NONE, NONE)]), rebind(), "item")
+                self._store(old, _ALL_ROWS, rebind(), "item")
             return old
 
         def numeric() -> Atom:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradsight import ops
 from gradsight.errors import GradsightError
 from gradsight.source import runtime
 
@@ -38,10 +39,35 @@ def _numba() -> Any:
     def buffer(values, like):  # type: ignore[no-untyped-def]
         return lambda values, like: np.zeros_like(like) + values
 
-    @overload(runtime.duplicate)
     def duplicate(x):  # type: ignore[no-untyped-def]
         return (lambda x: x.copy()) if isinstance(x, numba.types.Array) else None
 
+    overload(runtime.duplicate)(duplicate)
+    overload(ops.copy)(duplicate)
+
+    @overload(runtime.check_writable)
+    def check_writable(x):  # type: ignore[no-untyped-def]
+        floats = isinstance(x, numba.types.Array) and isinstance(x.dtype, numba.types.Float)
+        return (lambda x: None) if floats else None
+
+    @overload(runtime.zeros)
+    def zeros(x):  # type: ignore[no-untyped-def]
+        return (lambda x: np.zeros(x.shape)) if isinstance(x, numba.types.Array) else (lambda x: 0.0)
+
+    @overload(ops.count)
+    def count(shape, axis):  # type: ignore[no-untyped-def]
+        if isinstance(axis, numba.types.NoneType):
+            return lambda shape, axis: np.prod(np.array(shape))
+        return lambda shape, axis: shape[axis]
+
+    @overload(ops.unreduce)
+    def unreduce(x, shape, axis, keepdims):  # type: ignore[no-untyped-def]
+        # Where `keepdims` is true, the writer has spelled a broadcast instead.
+        return lambda x, shape, axis, keepdims: np.broadcast_to(np.expand_dims(x, axis), shape)
+
+    overload(ops.norm)(lambda x: lambda x: np.sqrt(np.sum(x * x)))
+    overload(ops.indicator)(lambda condition, like: lambda condition, like: 1.0 * condition)
+    overload(ops.keep)(lambda x, condition: lambda x, condition: np.where(condition, x, 0.0))
     return numba
 
 
@@ -54,7 +80,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         try:
             return dispatcher(*args)
-        except numba.core.errors.NumbaError as error:
+        except (numba.core.errors.NumbaError, NotImplementedError) as error:
             lines = [line for line in re.sub(r"\x1b\[\d*m", "", str(error)).splitlines() if line.strip()]
             reason = "\n    ".join(lines[1:12] or lines)
             raise GradsightError(

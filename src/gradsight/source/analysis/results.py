@@ -144,6 +144,8 @@ def shape_tuple(facts: Facts, site: Hashable, ranks: set[Rank]) -> Values:
 
 
 def _instance_of(value: Value, classes: tuple[type, ...]) -> set[bool]:
+    if value.kind == "number" and value.constant is not ANY:
+        return {isinstance(value.constant, classes)}
     exact: type | None = {"list": list, "tuple": tuple, "dict": dict}.get(value.kind)
     exact = runtime.Cell if value.kind == "list" and value.constant == CELL else exact
     exact = np.ndarray if value.kind == "array" and value.rank else exact

@@ -90,9 +90,19 @@ def ascontiguousarray(x: Array) -> Array:
     return x if x.flags.c_contiguous else ops.copy_as(x, "C")
 
 
-@equivalent(np.real, np.conj, ndarray.real, ndarray.conj, ndarray.conjugate, np.positive, np.real_if_close)
+@equivalent(np.real, ndarray.real, ndarray.conj, ndarray.conjugate, np.real_if_close)
 def real(x: Array) -> Array:
     return x
+
+
+@equivalent(np.conj, np.positive)
+def positive(x: Array) -> Array:
+    return ops.copy(x)
+
+
+@equivalent(np.unstack)
+def unstack(x: Array, *, axis: int = 0) -> Any:
+    return tuple([row for row in ops.moveaxis(x, axis, 0)])  # noqa: C416
 
 
 @equivalent(ndarray.item)

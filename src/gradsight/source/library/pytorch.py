@@ -3,6 +3,7 @@
 from collections import namedtuple
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional, grad
@@ -10,6 +11,7 @@ from torch.nn import functional, grad
 from gradsight import ops
 from gradsight.ops import Array, Trait
 from gradsight.ops import pytorch as _implementations
+from gradsight.source.library import algebra, statistics
 from gradsight.source.library.table import describe, equivalent, unsupported
 
 Extreme = namedtuple("Extreme", "values indices")
@@ -45,7 +47,7 @@ def _extreme(reduce: ops.Op, choose: ops.Op, place: Any) -> Any:
     def extreme(x: Array, dim: Any = None, keepdim: bool = False) -> Array:
         if dim is None:
             return reduce(x)
-        if not isinstance(dim, int):
+        if not isinstance(dim, int | np.integer):
             return choose(x, dim)
         return Extreme(reduce(x, dim, keepdim), place(x, dim, keepdim))
 
@@ -123,6 +125,34 @@ def contiguous(x: Array) -> Array:
 @equivalent(*_both("dot"))
 def dot(a: Array, b: Array) -> Array:
     return a @ b
+
+
+equivalent(*_both("outer"))(algebra.outer)
+equivalent(torch.einsum)(algebra.einsum)
+
+
+@equivalent(*_both("var"))
+def var(x: Array, dim: Any = None, *, correction: int = 1, keepdim: bool = False) -> Array:
+    if isinstance(dim, bool):
+        unsupported("`unbiased`, in place of `correction`,")
+    return statistics.var(x, dim, ddof=correction, keepdims=keepdim)
+
+
+@equivalent(*_both("std"))
+def std(x: Array, dim: Any = None, *, correction: int = 1, keepdim: bool = False) -> Array:
+    return ops.sqrt(var(x, dim, correction=correction, keepdim=keepdim))
+
+
+@equivalent(*_both("norm"), torch.linalg.norm, torch.linalg.vector_norm)
+def norm(x: Array, *, dim: Any = None, keepdim: bool = False) -> Array:
+    return ops.norm(x, dim, keepdim)
+
+
+@equivalent(functional.cross_entropy)
+def cross_entropy(logits: Array, labels: Array) -> Array:
+    if ops.ndim(logits) != 2 or ops.ndim(labels) != 1 or torch.any(labels < 0):
+        unsupported("cross_entropy without one class index for each row")
+    return -ops.mean(ops.log_softmax(logits, 1)[torch.arange(len(labels)), labels])
 
 
 @equivalent(*_both("clamp", "clip"))

@@ -24,7 +24,7 @@ for _module in (np, np.linalg, math):
         if (
             (_op := ops.named(_name)) is not None
             and callable(_function)
-            and _name not in ("copy", "shape", "zeros_like")
+            and _name not in ("copy", "shape", "unstack", "zeros_like")
         ):
             describe(_function, op=_op)
 describe(math.remainder, op=None)  # it rounds to nearest, where NumPy's rounds down

@@ -117,8 +117,8 @@ def array_method(name: str, namespace: Namespace) -> Any:
     _load_plugins({package_of(kind) for kind in namespace.foreign})
     for kind in (*namespace.foreign, np.ndarray):
         method = getattr(kind, name, None)
-        if method is not None and _hashable(method) and method in ENTRIES:
-            return method
+        if method is not None:  # a tensor's var or repeat is not NumPy's, so the first that has the name decides
+            return method if _hashable(method) and method in ENTRIES else None
     return None
 
 

@@ -96,6 +96,8 @@ class ForwardWriter(Writer):
                 return view
             shares = f"ops.shares_memory({target.text}, {args[0].text})"
             return f"rt.same_view({view}, {self.d(args[0])}) if {shares} else rt.buffer({view}, {target.text})"
+        if self.is_plain_copy(statement) and facts.tracked(args[0]):
+            return f"{self.d(args[0])}.copy()"
         operands = [self.operand(atom, lambda atom: atom.text, self.shape) for atom in (target, *args)]
         active = {i: formula for i, formula in self.rule(statement.op).jvps.items() if facts.tracked(args[i])}
         terms = []

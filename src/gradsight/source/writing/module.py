@@ -43,6 +43,7 @@ class _Parts:
     start: Lines
     middle: Lines
     results: list[tuple[str, str]]  # the code of each result, and a pattern that finishes it
+    value: str = ""  # the name of the function's result, in reverse mode
 
 
 def _entry(writer: Writer, request: Request, signatures: list[Signature]) -> tuple[Lines, dict[Var, str]]:
@@ -146,9 +147,8 @@ def _reverse(
         *backward,
         *ending,
     ]
-    return _Parts(
-        writer, [seed] * (request.kind == "vjp"), start, middle, results + [(value, "{0}")] * request.preserve_result
-    )
+    results += [(value, "{0}")] * request.preserve_result
+    return _Parts(writer, [seed] * (request.kind == "vjp"), start, middle, results, value)
 
 
 def _is_product(lines: Lines, name: str) -> bool:
@@ -183,9 +183,12 @@ def write_module(
     middle, codes = parts.middle, [code for code, _ in parts.results]
     if request.jit:
         kernel, passed = namespace.fresh(f"{main.name}_kernel"), ", ".join(names + [x.text for x in namespace.captured])
-        helpers += ["@compiled", *indented(f"def {kernel}({passed}):", [*middle, f"return {', '.join(codes)},"])]
+        value = [parts.value] * (request.kind == "vjp")  # to check the cotangent against, which numba cannot
+        ending = f"return {', '.join(codes + value)},"
+        helpers += ["@compiled", *indented(f"def {kernel}({passed}):", [*middle, ending])]
         codes = [namespace.fresh("derivative") for _ in codes]
-        middle = [f"{', '.join(codes)}, = {kernel}({passed})"]
+        middle = [f"{', '.join(codes + value)}, = {kernel}({passed})"]
+        middle += [f"rt.conformed({parts.seeds[0]}, {each})" for each in value]
     results = [pattern.format(code) for code, (_, pattern) in zip(codes, parts.results, strict=True)]
     header = names if parts.seeds else [f"{x.text}={defaults[x]}" if x in defaults else x.text for x in main.parameters]
     body = [

@@ -126,6 +126,8 @@ class Writer:
             return [*self._writable(statement), self.store(statement, args[0], args[1])]
         if isinstance(statement, ir.Item):
             code = f"{args[0]}[{statement.index.spell()}]"
+        elif self.is_plain_copy(statement):
+            code = f"{args[0]}.copy()"
         elif isinstance(statement, ir.Apply) and not statement.template:
             code = self.spell(statement.op, *args)
         else:
@@ -135,6 +137,10 @@ class Writer:
         if self._has_effect(statement):
             self.pinned.add(statement.target.text)
         return [f"{statement.target.text} = {code}"]
+
+    def is_plain_copy(self, statement: ir.Statement) -> bool:
+        copies = isinstance(statement, ir.Apply) and statement.op is ops.copy_as and statement.args[1].text == "'C'"
+        return copies and self.facts.is_ndarray(statement.args[0])
 
     def _has_effect(self, statement: ir.Statement) -> bool:
         if not isinstance(statement, ir.Call):

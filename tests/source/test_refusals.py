@@ -1,0 +1,150 @@
+"""What is outside the language raises, and names its line and its construct. The line to name ends in ``# here``."""
+
+import inspect
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from gradsight import GradsightError, source
+
+CASES = []
+STATE = SimpleNamespace(value=0.0)
+TOTAL = 0.0
+
+
+def refused(construct):
+    return lambda function: CASES.append(pytest.param(function, construct, id=function.__name__))
+
+
+@refused("`try`")
+def catches(x):
+    try:  # here
+        return x[0]
+    except IndexError:
+        return 0.0
+
+
+@refused("`global`")
+def assigns_a_global(x):
+    global TOTAL  # here
+    TOTAL = x[0]
+    return TOTAL
+
+
+@refused("`match`")
+def matches(x):
+    match len(x):  # here
+        case 3:
+            return x[0]
+
+
+@refused("`class`")
+def defines_a_class(x):
+    class Box:  # here
+        value = x[0]
+
+    return Box.value
+
+
+@refused("`with`")
+def uses_a_context(x):
+    with np.printoptions(precision=2):  # here
+        return x[0]
+
+
+@refused("assignment to an attribute")
+def assigns_an_attribute(x):
+    STATE.value = x[0]  # here
+    return STATE.value
+
+
+@refused("`yield`")
+def calls_a_generator(x):
+    def squares():
+        for value in x:
+            yield value * value  # here
+
+    return sum(squares())
+
+
+@refused("np.i0 has no derivative rule")
+def calls_without_a_rule(x):
+    y = np.i0(x)  # here
+    return y.sum()
+
+
+@refused("method .view")
+def reinterprets(x):
+    y = x.view(np.float32)  # here
+    return y.sum()
+
+
+@refused("array of integers")
+def writes_into_integers(x):
+    counts = np.zeros(3, dtype=int)
+    counts[0] = 5 * x[0]  # here
+    return counts.sum()
+
+
+@refused("complex numbers")
+def turns_a_phase(x):
+    z = np.exp(1j * x)  # here
+    return np.abs(z.sum())
+
+
+@refused("key of a dict")
+def keys_by_value(x):
+    table = {x[0]: 1.0}  # here
+    return sum(table)
+
+
+@refused("np.random.shuffle has no derivative rule")
+def shuffles(x):
+    y = x * 2
+    np.random.shuffle(y)  # here
+    return y[0]
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+@pytest.mark.parametrize(("function", "construct"), CASES)
+def test_the_error_names_the_line_and_the_construct(function, construct, mode):
+    lines, first = inspect.getsourcelines(function)
+    ((number, text),) = [(number, text) for number, text in enumerate(lines, first) if text.endswith("# here\n")]
+    x = np.array([0.5, 1.5, 2.5])
+    with pytest.raises(GradsightError) as caught:
+        source.autodiff(function, mode=mode)(x, x if mode == "forward" else 1.0)
+    for part in (f"{__file__}:{number}:", construct, text.strip()):
+        assert part in str(caught.value)
+
+
+def test_a_helper_that_no_derivative_passes_through_may_hold_anything():
+    assert source.grad(lambda x: x * forgiving("none") + x * forgiving("2"))(1.0) == 3
+
+
+def forgiving(text):
+    try:
+        return float(text)
+    except ValueError:
+        return 1.0
+
+
+def test_a_function_without_source():
+    with pytest.raises(GradsightError, match=r"(?s)source of <lambda> cannot be found.*source\.adjoint"):
+        source.grad(eval("lambda x: x * x"))(1.0)
+
+
+def test_updating_an_argument_that_overlaps_another():
+    def f(a, b):
+        a *= 2
+        return a @ b
+
+    x = np.ones(3)
+    with pytest.raises(GradsightError, match="shares memory"):
+        source.grad(f)(x, x)
+
+
+@pytest.mark.parametrize("value", [1j, np.array([1j]), np.array(["a"])], ids=repr)
+def test_arguments_that_are_not_real(value):
+    with pytest.raises(GradsightError, match="Cannot differentiate with respect to"):
+        source.grad(lambda x: np.sum(x * x))(value)
