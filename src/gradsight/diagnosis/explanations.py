@@ -53,8 +53,7 @@ _EXPLANATIONS = {
     "exit": _Explanation(
         "cut",
         "The numbers leave PyTorch through {op} and come back at {back}, without their gradient.",
-        "Stay in tensors: torch.stack([a, b]) for torch.tensor([a, b]), and total + t for total + t.item(). For NumPy "
-        f"code use gradsight.source.as_torch(function), or {_WRAP}.",
+        "{way_back}",
     ),
     "unseen": _Explanation(
         "cut",
@@ -233,6 +232,12 @@ _GUARDS = {
     "linalg_eigh linalg_svd linalg_eig": "Part the repeated eigenvalues: m + 1e-6 * torch.diag(torch.rand(n)).",
     "to_copy": "The numbers overflow this format. Stay in float32, v.float(), or use bfloat16.",
 }
+_WAYS_BACK = {
+    "item": "Keep the tensor: drop .item(), float() or int(), and write torch.sqrt(v) for math.sqrt(v).",
+    "tensor": "Join tensors with torch.stack([a, b]) in place of torch.tensor([a, b]).",
+    "tolist": f"Keep the tensors, v.unbind() in place of v.tolist(), and join them with torch.stack. Or {_WRAP}.",
+}
+_ANY_WAY_BACK = f"For NumPy arithmetic use gradsight.source.as_torch(function). For anything else, {_WRAP}."
 _ANY_GUARD = "Guard its input before the call, v = torch.where(valid, v, 1.0). Masking afterwards leaves 0 * NaN."
 _SPELLINGS = {"to_copy": "to", "data": ".data", "item": ".item()", "numpy": ".numpy()", "tolist": ".tolist()"}
 _SPELLINGS |= {"array": "np.asarray", "tensor": "torch.tensor", "native_dropout": "dropout"}
@@ -266,6 +271,7 @@ def _explain(faults: list[Fault]) -> Finding:
         "arg": _argument_of(site, fault.op),
         "rounding": fault.op if fault.op in ("round", "floor", "ceil", "trunc") else "floor",
         "guard": next((guard for names, guard in _GUARDS.items() if fault.op in names.split()), _ANY_GUARD),
+        "way_back": _WAYS_BACK.get(fault.op, _ANY_WAY_BACK),
         **fault.facts,
     }
     parameters = tuple(dict.fromkeys(name for each in faults for name in each.parameters))

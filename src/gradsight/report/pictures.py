@@ -25,8 +25,8 @@ def input_picture(example: Tensor, low: Tensor, high: Tensor) -> str:
 
 def signed_picture(example: Tensor) -> str:
     """Positive values in orange and negative in blue, on white. The scale ignores a few outliers."""
-    planes = _channels_first(example.double().nan_to_num(0, 0, 0))
-    values = planes.gather(0, planes.abs().argmax(0, keepdim=True))[0]
+    # Not the largest channel: in an L-inf perturbation all are equal, and rounding would choose the sign.
+    values = _channels_first(example.double().nan_to_num(0, 0, 0)).mean(0)
     sizes = values.abs()[values != 0]
     strength = (values / (np.quantile(sizes.numpy(), 0.98) if len(sizes) else 1)).clamp(-1, 1)[..., None]
     ink = torch.where(strength > 0, torch.tensor(ImageColor.getrgb(RED)), torch.tensor(ImageColor.getrgb(BLUE)))
