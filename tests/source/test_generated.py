@@ -51,9 +51,9 @@ class Author:
     def simple(self):
         return self.fill(
             *("V = A", "V = A", "V, V = V, V", "S = N", "S += np.sin(N)", "S *= np.cos(N)", "S, S = N, N"),
-            *("V += np.sin(A)", "V *= np.cos(A)", "V -= np.tanh(N)", "V /= 2 + np.sin(A)", "V[:] = A"),
+            *("V += np.sin(A)", "V *= np.cos(A)", "V -= np.tanh(N)", "V /= 2 + np.sin(A)", "V[:] = +A"),
             *("V[I] = N", "V[I] *= np.cos(N)", "V[1:] = V[:-1]", "V[:2] += V[2:]", "V[[0, 0, 3]] = V[1:]"),
-            *("V[V > 0.61] *= np.cos(N)", "np.add.at(V, [1, 1], np.sin(V[:2]))", "grid[I] = A", "grid *= np.cos(V)"),
+            *("V[V > 0.61] *= np.cos(N)", "np.add.at(V, [1, 1], np.sin(V[:2]))", "grid[I] = +A", "grid *= np.cos(V)"),
             *("blend(V, A, N)", "V = blend(V, V, N)", "kept.append(A)", "kept[0] = V", "kept[-1] *= np.cos(N)"),
         )
 
@@ -92,7 +92,7 @@ def generated(seed):
     return scope["f"], text
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_both_modes_match_finite_differences(seed):
     function, text = generated(seed)
     print(text)

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from scipy import special
+from scipy import linalg, special
 
 from gradsight import source
 
 RNG = np.random.default_rng(1)
 M, V = RNG.uniform(0.2, 1, (3, 4)), RNG.uniform(0.2, 1, 4)
+RANGE, PEAKED = range(4), np.vectorize(lambda t: t * t if t > 0.5 else -t)
 CALLS = [
     lambda m, v: (m / v, v**m, 2.0**m, np.maximum(v, m), m % v, np.arctan2(m, v[0])),
     lambda m, v: (np.dot(m, v), np.dot(2.0, v), np.dot(m, np.stack([m.T, m.T])), np.inner(m, m), np.vdot(m, m)),
@@ -52,6 +53,13 @@ CALLS = [
     lambda m, v: (np.linalg.matrix_power(m[:, 1:], 3), np.linalg.multi_dot([m, m.T, m]), np.linalg.pinv(m)),
     lambda m, v: (np.apply_along_axis(np.cumsum, 0, m), np.lib.stride_tricks.sliding_window_view(v, 2), np.corrcoef(m)),
     lambda m, v: (special.expit(m), special.logsumexp(m, axis=0), special.softmax(v), special.erf(v)),
+    lambda m, v: (np.where([True, False] * 2, v, m), np.where([1, 0, 0, 1], 2.0, v), np.dot(RANGE, v), v * RANGE),
+    lambda m, v: (np.c_[v], np.c_[v, m.T], np.r_[m], np.unstack(m), np.linspace(0, v[0], 3, retstep=True)),
+    lambda m, v: (np.linalg.svd(m), np.linalg.svd(m.T), np.linalg.eig(np.diag(v[1:] + np.arange(0, 6, 2)) + m[:, 1:])),
+    lambda m, v: (np.linalg.trace(m), np.linalg.vector_norm(m, ord=3), np.linalg.matrix_norm(m), PEAKED(m)),
+    lambda m, v: (np.random.default_rng(0).normal(v, m), np.random.RandomState(0).uniform(0, v[0], size=2)),
+    lambda m, v: (linalg.expm(m @ m.T), linalg.cho_solve(linalg.cho_factor(m @ m.T), v[1:]), special.gammaln(v)),
+    lambda m, v: (linalg.solve_triangular(m[:, 1:], v[1:], lower=True), special.xlogy(m, v), special.ndtr(v)),
 ]
 
 

@@ -144,6 +144,25 @@ def test_updating_an_argument_that_overlaps_another():
         source.grad(f)(x, x)
 
 
+def test_an_assignment_that_numpy_garbles():
+    def row_from_column(m, column):
+        m[1] = m[:, column]
+        return np.sum(m[1] * np.arange(4))
+
+    m = np.arange(16.0).reshape(4, 4)
+    source.check_gradients(row_from_column, (m, 1))
+    if row_from_column(m.copy(), 3) == m[:, 3] @ np.arange(4):
+        source.check_gradients(row_from_column, (m, 3))
+    else:
+        with pytest.raises(GradsightError, match=r"overwrites elements.*test_refusals\.py"):
+            source.grad(row_from_column)(m, 3)
+
+
+def test_an_array_of_objects():
+    with pytest.raises(GradsightError, match="array of object"):
+        source.grad(lambda a: np.array([a, 1], dtype=object).sum())(0.5)
+
+
 @pytest.mark.parametrize("value", [1j, np.array([1j]), np.array(["a"])], ids=repr)
 def test_arguments_that_are_not_real(value):
     with pytest.raises(GradsightError, match="Cannot differentiate with respect to"):

@@ -64,6 +64,7 @@ SAMPLES = {
     "unwindows": [(u(6, 1, 3, 4), (1, 4, 4), *POOL)],
     **{name: [(u(1, 4, 4), *POOL)] for name in ("windows", "avg_pool2d", "max_pool2d")},
     **{name: [(definite(2),)] for name in ("inv", "logabsdet", "cholesky", "eigvalsh", "eigenvectors")},
+    **{name: [(definite(2) + 0.2 * u(2, 3, 3),)] for name in ("real_eigvals", "right_eigenvectors")},
     **{name: [(definite(2),), (np.arange(9.0).reshape(3, 3),), (np.ones((3, 3)),)] for name in ("det", "cofactors")},
 }
 
@@ -114,7 +115,7 @@ def test_rule_on_numpy(rule):
 
 
 NUMPY_ONLY = "cbrt gather ungather prod cumprod relabel unrelabel det cofactors logabsdet eigvalsh eigenvectors"
-NUMPY_ONLY += " svdvals singular_vectors orthonormal"
+NUMPY_ONLY += " svdvals singular_vectors orthonormal real_eigvals right_eigenvectors"
 
 
 @pytest.mark.parametrize("rule", [rule for rule in EXACT if rule.op.name not in NUMPY_ONLY.split()], ids=str)

@@ -2,7 +2,7 @@ import pytest
 
 from gradsight import GradsightError, source
 from tests.source.oracle import assert_both_modes
-from tests.source.science import CASES, REFUSED, algorithms, solvers  # noqa: F401
+from tests.source.science import CASES, REFUSED, algorithms, idioms, learning, methods, physics, solvers, structures  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value", "ignore:divide by zero", "ignore:A slope is infinite")
 

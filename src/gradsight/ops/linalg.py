@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gradsight.errors import GradsightError
 from gradsight.ops.layout import Shape
 from gradsight.ops.op import Array, Trait, define, operation
 
@@ -34,6 +35,24 @@ def logabsdet(x: Array) -> Array:
 @operation()
 def eigenvectors(x: Array) -> Array:
     return np.linalg.eigh(x)[1]
+
+
+def _real_eig(x: Array) -> Array:
+    values, vectors = np.linalg.eig(x)
+    if np.iscomplexobj(values) and values.imag.any():
+        raise GradsightError("A matrix has complex eigenvalues, and complex numbers are not supported.")
+    return values.real, vectors.real
+
+
+@operation()
+def real_eigvals(x: Array) -> Array:
+    return _real_eig(x)[0]
+
+
+@operation()
+def right_eigenvectors(x: Array) -> Array:
+    """Those of a matrix that need not be symmetric, each of length 1."""
+    return _real_eig(x)[1]
 
 
 @operation()

@@ -23,9 +23,9 @@ def lower_half(x: Array) -> Array:
     return 0.5 * (ops.tril(x) + ops.tril(x, -1))
 
 
-def inverse_gaps(x: Array) -> Array:
-    """1 / (w[j] - w[i]) for the eigenvalues w, and 0 on the diagonal."""
-    values, same = ops.eigvalsh(x), ops.identity_like(x)
+def inverse_gaps(values: Array, x: Array) -> Array:
+    """1 / (w[j] - w[i]) for the eigenvalues w of `x`, and 0 on the diagonal."""
+    same = ops.identity_like(x)
     return (1 - same) / (values[..., None, :] - values[..., :, None] + same)
 
 
@@ -161,12 +161,40 @@ def eigvalsh_tangent(d: Array, y: Array, x: Array) -> Array:
 
 @EXACT.vjp(ops.eigenvectors)
 def eigenvectors(d: Array, y: Array, x: Array) -> Array:
-    return folded(y @ (inverse_gaps(x) * (transposed(y) @ d)) @ transposed(y))
+    return folded(y @ (inverse_gaps(ops.eigvalsh(x), x) * (transposed(y) @ d)) @ transposed(y))
 
 
 @EXACT.jvp(ops.eigenvectors)
 def eigenvectors_tangent(d: Array, y: Array, x: Array) -> Array:
-    return y @ (inverse_gaps(x) * (transposed(y) @ mirrored(d) @ y))
+    return y @ (inverse_gaps(ops.eigvalsh(x), x) * (transposed(y) @ mirrored(d) @ y))
+
+
+@EXACT.vjp(ops.real_eigvals)
+def real_eigvals(d: Array, y: Array, x: Array) -> Array:
+    rows = transposed(ops.right_eigenvectors(x))
+    return ops.solve(rows, d[..., :, None] * rows)
+
+
+@EXACT.jvp(ops.real_eigvals)
+def real_eigvals_tangent(d: Array, y: Array, x: Array) -> Array:
+    vectors = ops.right_eigenvectors(x)
+    return ops.sum(ops.solve(vectors, d @ vectors) * ops.identity_like(x), -1)
+
+
+def across(change: Array, vectors: Array) -> Array:
+    """The part of `change` that leaves the length of each column of `vectors` at 1."""
+    return change - vectors * ops.sum(vectors * change, -2, True)
+
+
+@EXACT.vjp(ops.right_eigenvectors)
+def right_eigenvectors(d: Array, y: Array, x: Array) -> Array:
+    inner = inverse_gaps(ops.real_eigvals(x), x) * (transposed(y) @ across(d, y))
+    return ops.solve(transposed(y), inner @ transposed(y))
+
+
+@EXACT.jvp(ops.right_eigenvectors)
+def right_eigenvectors_tangent(d: Array, y: Array, x: Array) -> Array:
+    return across(y @ (inverse_gaps(ops.real_eigvals(x), x) * ops.solve(y, d @ y)), y)
 
 
 @EXACT.vjp(ops.svdvals)

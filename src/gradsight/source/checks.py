@@ -111,6 +111,7 @@ def _store_problem(statement: ir.Store | ir.Build, facts: Facts) -> str | None:
         keys = statement.args[len(statement.args) // 2 :] if statement.kind == "dict" else []
     else:
         keys = statement.index.atoms() if facts.kinds(statement.args[0]) == {"dict"} else []
+    keys = [key for key in keys if "unknown" not in facts.kinds(key)]  # such a key came out of a dict
     if any(value.active and value.kind == "number" for key in keys for value in facts.reachable(facts.of(key))):
         return "a value that has a derivative is used as a key of a dict."
     if isinstance(statement, ir.Store) and statement.mode != "item" and facts.carries(facts.of(statement.args[1])):

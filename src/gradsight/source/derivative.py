@@ -135,7 +135,7 @@ class Derivative:
             simple = default is None or type(default) in (bool, int, float, str)
             parameters.append(Parameter(name, signature, keyword, ir.literal(default).text if simple else None))
         for position in self.request.wrt:
-            if signatures[position][0] in ("static", "other", "none"):
+            if signatures[position][0] in ("static", "other", "none", "range"):
                 raise GradsightError(
                     f"Cannot differentiate with respect to {layout[position][0]}: it holds no numbers."
                 )

@@ -4,6 +4,7 @@ Analysis and expansion take turns until the program holds only statements that t
 """
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from gradsight import ops
 from gradsight.source import ir, library, runtime
 from gradsight.source.analysis import Facts
-from gradsight.source.analysis.facts import ANY, CONTAINERS, NUMERIC, SEQUENCES, can_be_indexed
+from gradsight.source.analysis.facts import ANY, CONTAINERS, NUMERIC, RANGE, SEQUENCES, can_be_indexed
 from gradsight.source.analysis.flow import differentiable_positions
 from gradsight.source.ir import NONE, Atom, Block, Const, Index, Unsupported, literal
 from gradsight.source.lowering import Lowering
@@ -19,6 +20,7 @@ from gradsight.source.lowering.builder import SYMBOLS
 
 Expansion = Callable[[], Atom | None]
 _WHOLE, _ALL_ROWS = Index([literal(...)]), Index([(NONE, NONE, NONE)])
+_LEFT_ALONE = ("flat", "item", "tolist", "normal", "uniform")  # methods to expand only if a derivative passes
 
 
 class Expander:
@@ -76,7 +78,16 @@ class Expander:
                 self._prune(inner)
             outcomes = self.facts.outcomes(statement.args[0]) if isinstance(statement, ir.If) else set()
             kept += statement.blocks()[not outcomes.pop()] if len(outcomes) == 1 else [statement]
+            if self._is_unforeseen(statement):
+                message = str(statement.line.refusal("a value here is of a type that is not supported."))
+                kept.append(ir.Plain(statement.line, None, [literal(message)], "rt.refuse({0})"))
         block[:] = kept
+
+    def _is_unforeseen(self, statement: ir.Statement) -> bool:
+        """Whether the analysis holds that `statement` cannot succeed. If it did, its derivative would be lost."""
+        if not isinstance(statement, ir.Apply | ir.Item | ir.Call) or statement.target is None:
+            return False
+        return not self.facts.of(statement.target) and all(map(self.facts.of, statement.uses()))
 
     def _matters(self, call: ir.Call) -> bool:
         return any(map(self.facts.varies, call.args)) or self.facts.varies(call.target or NONE)
@@ -96,7 +107,7 @@ class Expander:
                 call.line, self.lowering.temporary(), [args[0], literal(0.0)], "float({0})", ops.cast_like
             )
             return lambda: self.lowering.add(spelled)
-        if call.function in library.CONVERSIONS:
+        if isinstance(call.function, FunctionType) and call.function in library.CONVERSIONS:
             template, kind = library.CONVERSIONS[call.function]
             return lambda: self._mirror(template, args, merged=(0,), returns=kind)
         if (equivalent := entry.equivalent) is not None and (entry.eager or self._matters(call)):
@@ -109,7 +120,7 @@ class Expander:
         for position, arg in enumerate(call.args[1 : 1 + len(call.positional)], 1):
             lengths = {x.rank if x.kind == "tuple" else None for x in self.facts.of(arg)}
             if position in call.starred and (len(lengths) != 1 or None in lengths):
-                return None
+                return self._variadic(call)
             args += [(arg, i) for i in range(lengths.pop() or 0)] if position in call.starred else [(arg, None)]
 
         def expand() -> Atom:
@@ -117,6 +128,12 @@ class Expander:
             return self.lowering.call(call.args[0], spread, call.named)
 
         return expand
+
+    def _variadic(self, call: ir.Call) -> Expansion | None:
+        stars = [position - 1 for position in call.starred]
+        if not self._matters(call) or not self.lowering.is_variadic(call.function):
+            return None
+        return lambda: self.lowering.call_variadic(call.function, call.positional, stars, call.named)
 
     def _derivative(self, call: ir.Statement) -> Expansion | None:
         """A call of generated code, which is inlined like any other function."""
@@ -147,7 +164,7 @@ class Expander:
             )
         if not kinds or library.effects_of(call, self.namespace).constant:
             return None
-        if "unknown" in kinds and not self._matters(call):
+        if ("unknown" in kinds or name in _LEFT_ALONE) and not self._matters(call):
             return None
         if call.starred:
             if name not in ("reshape", "transpose", "view", "permute"):
@@ -272,7 +289,10 @@ class Expander:
             return lambda: self._join(statement)
         if statement.operator and statement.op in (ops.add, ops.multiply) and self._may_join(statement):
             statement.template, statement.operator = f"rt.numeric({statement.template})", False
-        lists = [i for i in differentiable_positions(statement.op) if self.facts.kinds(statement.args[i]) & SEQUENCES]
+        given = {i: self.facts.of(statement.args[i]) for i in differentiable_positions(statement.op)}
+        lists = [i for i, values in given.items() if any(x.kind in SEQUENCES or x == RANGE for x in values)]
+        if statement.op is ops.where and self.facts.kinds(statement.args[0]) & {*SEQUENCES, "unknown"}:
+            lists.append(0)  # the rule compares the condition, which a list would not do element by element
         joins = statement.op in (ops.stack, ops.concatenate)
         if joins:  # an array may stand for the list of its rows
             lists = [] if self.facts.is_container(statement.args[0]) else [0]

@@ -179,7 +179,7 @@ class Call(Statement):
         if self.operator:
             return self.operator.format(*texts[1:])
         head = f"({texts[0]}).{self.method}" if self.method else texts[0]
-        named = [f"{name}={atom.text}" for name, atom in self.named.items()]
+        named = [f"{name}{'=' * name.isidentifier()}{atom.text}" for name, atom in self.named.items()]
         return head if self.attribute else f"{head}({', '.join([*texts[1 : len(texts) - len(named)], *named])})"
 
 

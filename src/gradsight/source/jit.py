@@ -65,6 +65,7 @@ def _numba() -> Any:
         # Where `keepdims` is true, the writer has spelled a broadcast instead.
         return lambda x, shape, axis, keepdims: np.broadcast_to(np.expand_dims(x, axis), shape)
 
+    overload(runtime.check_overlap)(lambda place, value, line: lambda place, value, line: None)  # numba copies
     overload(ops.norm)(lambda x: lambda x: np.sqrt(np.sum(x * x)))
     overload(ops.indicator)(lambda condition, like: lambda condition, like: 1.0 * condition)
     overload(ops.keep)(lambda x, condition: lambda x, condition: np.where(condition, x, 0.0))

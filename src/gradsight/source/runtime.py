@@ -7,6 +7,7 @@ Higher orders transform these functions too, so those that handle gradients keep
 """
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -31,6 +32,12 @@ def is_mutable(x: Any) -> bool:
     return array_type is not None and array_type.mutable
 
 
+def is_function(x: Any) -> bool:
+    """``callable``, in code where a local function is held as its name, or as a tuple that starts with it."""
+    name = x[0] if type(x) is tuple and x else x
+    return callable(x) or (isinstance(name, str) and name.startswith("<") and name.endswith(">"))
+
+
 def rebuilt(like: Any, items: list[Any]) -> Any:
     if isinstance(like, dict):
         return dict(zip(like, items, strict=True))
@@ -49,6 +56,8 @@ def leaves(x: Any) -> Iterator[Any]:
 
 def mapped(function: Any, x: Any) -> Any:
     """`function` of every leaf, in the structure of `x`."""
+    if isinstance(x, defaultdict) and (make := x.default_factory) is not None:
+        return defaultdict(lambda: mapped(function, make()), mapped(function, dict(x)))
     if isinstance(x, list | tuple | dict):
         return rebuilt(x, [mapped(function, item) for item in (x.values() if isinstance(x, dict) else x)])
     return function(x)
@@ -231,7 +240,7 @@ def numeric(x: Any) -> Any:
 
 
 def check_container(x: Any) -> None:
-    if type(x) not in (list, dict, Cell):
+    if type(x) not in (list, dict, defaultdict, Cell):
         refuse(f"Cannot follow a derivative through a {type(x).__name__}. Use a list or a dict.")
 
 
@@ -242,6 +251,21 @@ def check_writable(x: Any) -> None:
         refuse(
             f"A value with a derivative is written into an array of {x.dtype}, which loses it. Make the array float."
         )
+
+
+def check_overlap(place: Any, value: Any, line: str) -> None:
+    """NumPy assigns one vector to another without a copy, and may then read elements that it has just overwritten."""
+    both = isinstance(place, np.ndarray) and isinstance(value, np.ndarray)
+    if not both or place.ndim != 1 or value.size != place.size or value.strides[-1:] == place.strides:
+        return
+    if np.may_share_memory(place, value):  # rehearse on numbered elements, laid out the same way
+        lows, highs = zip(*map(np.lib.array_utils.byte_bounds, (place, value)), strict=True)
+        memory = np.empty(max(highs) - min(lows), np.uint8)
+        a, b = (np.ndarray(x.shape, x.dtype, memory, x.ctypes.data - min(lows), x.strides) for x in (place, value))
+        b[...] = numbers = np.arange(a.size, dtype=a.dtype)
+        a[...] = b
+        if (a != numbers).any():
+            refuse(f"NumPy overwrites elements before it has read them in {line}. Assign a .copy() of the right side.")
 
 
 def check_keywords(given: dict[str, Any], names: tuple[str, ...]) -> None:

@@ -23,6 +23,7 @@ _FIXED: dict[type, Signature] = {
     bool: ("number", "b"),
     complex: ("number", "c"),
     str: ("other",),
+    range: ("range",),
     type(None): ("none",),
     type(...): ("other",),
 }

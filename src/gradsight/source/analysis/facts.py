@@ -76,6 +76,8 @@ class Facts:
         if kind in ("array", "foreign"):
             dtype, rank = signature[1:] if kind == "array" else ("?", None)
             return {Value("array", site, rank, "f" if active else dtype.replace("u", "i"), active)}
+        if kind == "range":
+            return {RANGE}
         if kind not in CONTAINERS:
             static = kind == "static" and not callable(signature[1].value)
             if kind == "unknown" or static:
@@ -130,6 +132,8 @@ class Facts:
                     inner |= items
                     if all(item.kind == "other" for item in items):
                         found.add(depth + 1)
+                elif value == RANGE:
+                    found.add(depth + 1)
                 elif value.kind != "other":
                     found.add(value.rank + depth if value.kind in NUMERIC and value.rank is not None else None)
             if not inner:
@@ -142,7 +146,7 @@ class Facts:
         return ranks.pop() if len(ranks) == 1 else None
 
     def is_number(self, atom: Atom) -> bool:
-        return self.kinds(atom) <= {"number", "other"}
+        return self.kinds(atom) <= {"number", "other"} and RANGE not in self.of(atom)
 
     def is_ndarray(self, atom: Atom, or_none: bool = False) -> bool:
         """Whether `atom` is sure to be a NumPy array with at least one axis."""

@@ -203,7 +203,8 @@ class _Flow:
         if not is_view(op):
             return joined | results.numeric(facts, site, ranks, "f" if active else dtype, active)
         views = {rank or None for rank in ranks}  # a view with no axes is still an array
-        sites = {x.site if x.kind in ("array", "unknown") else site for x in facts.of(args[0]) if x.kind != "other"}
+        given = [x for x in facts.of(args[0]) if x.kind != "other" or x == RANGE]
+        sites = {x.site if x.kind in ("array", "unknown") else site for x in given}
         sites |= {site} if "unknown" in facts.kinds(args[0]) else set()
         return {value for each in sites for value in results.numeric(facts, each, views, dtype, active)}
 
@@ -221,7 +222,7 @@ class _Flow:
                 facts.heap[site][ANY] |= facts.elements(x for x in (a, b) if op is ops.add or x.kind in SEQUENCES)
                 found |= {Value(kind, site) for kind in pair & SEQUENCES}
                 arithmetic |= "unknown" in pair
-            elif "other" in pair:
+            elif "other" in pair and RANGE not in (a, b):
                 found |= {OTHER} if None not in (a.constant, b.constant) else set()
             else:
                 arithmetic = True

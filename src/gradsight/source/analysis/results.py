@@ -27,7 +27,7 @@ from gradsight.source.ir import CELL, NONE, Atom, Const, Index, Var, known
 Rank = int | None
 _HIGHEST_RANK = 8
 _SAME_RANK = """copy copy_as cast_like transpose swapaxes moveaxis flip roll asarray zeros_like indicator
-softmax log_softmax inv cholesky cofactors eigenvectors orthonormal singular_vectors"""
+softmax log_softmax inv cholesky cofactors eigenvectors right_eigenvectors orthonormal singular_vectors"""
 _KEEPS_INTEGERS = (
     "add subtract multiply floor_divide remainder negative abs maximum minimum sum max min prod clip where"
 )
@@ -86,7 +86,7 @@ def ranks_of(facts: Facts, op: ops.Op, args: list[Atom]) -> set[Rank]:
         "ravel": lambda: {1},
         "stack": lambda: first,
         "concatenate": lambda: _combine(lambda a: a - 1, first),
-        **dict.fromkeys(("eigvalsh", "svdvals"), lambda: _combine(lambda a: a - 1, first)),
+        **dict.fromkeys(("eigvalsh", "real_eigvals", "svdvals"), lambda: _combine(lambda a: a - 1, first)),
         "expand_dims": lambda: _combine(lambda a, b: a + b, first, lengths(facts, args[1])),
         "squeeze": lambda: _combine(lambda a, b: a - b, first, lengths(facts, args[1])),
         "gather": lambda: second,
@@ -207,6 +207,8 @@ def described(facts: Facts, result: str, site: Hashable, args: list[Atom], named
         return {simple[result]}
     if result == "isinstance" and all(isinstance(each, type) for each in _classes(args[1])):
         return truths({outcome for value in first for outcome in _instance_of(value, _classes(args[1]))})
+    if result == "callable":
+        return {number("b", constant=False) if each.kind in (*NUMERIC, "list", "dict") else BOOL for each in first}
     if result == "ndim":
         return {number("i", constant=ANY if rank is None else rank) for rank in ranks} or ({INT} if first else set())
     if result == "shape":
@@ -232,7 +234,7 @@ def described(facts: Facts, result: str, site: Hashable, args: list[Atom], named
         "matrix": {2},
         "array": {None},
     }
-    if result not in arrays:
+    if result not in arrays or "retstep" in named:
         return {BOOL if result == "isinstance" else Value("unknown", site)}
     rank_set = {None if named.keys() & {"shape", "ndmin"} else rank or None for rank in arrays[result]}
     return numeric(facts, site, rank_set, _made_dtype(facts, result, args, named))

@@ -6,8 +6,10 @@ supported language.
 
 from gradsight.source.library import algebra as algebra
 from gradsight.source.library import arranging as arranging
+from gradsight.source.library import mapping as mapping
 from gradsight.source.library import numerics as numerics
 from gradsight.source.library import python as python
+from gradsight.source.library import sampling as sampling
 from gradsight.source.library import spellings as spellings
 from gradsight.source.library import statistics as statistics
 from gradsight.source.library.python import CONTAINER_METHODS as CONTAINER_METHODS

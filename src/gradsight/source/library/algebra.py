@@ -132,6 +132,21 @@ def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
     return ops.max(parts, axes, keepdims) if ord > 0 else ops.min(parts, axes, keepdims)
 
 
+equivalent(np.linalg.trace, result="array")(lambda x, *, offset=0: trace(x, offset, -2, -1))
+
+
+@equivalent(np.linalg.vector_norm, result="array")
+def vector_norm(x: Array, *, axis: Any = None, ord: Any = 2) -> Array:
+    if np.ndim(axis):
+        unsupported("np.linalg.vector_norm over several axes")
+    return norm(ops.ravel(x), ord) if axis is None else norm(x, ord, axis)
+
+
+@equivalent(np.linalg.matrix_norm, result="array")
+def matrix_norm(x: Array, *, keepdims: bool = False, ord: Any = "fro") -> Array:
+    return norm(x, ord, (-2, -1), keepdims)
+
+
 @equivalent(np.linalg.slogdet)
 def slogdet(x: Array) -> Any:
     return Slogdet(determinant_sign(x), ops.logabsdet(x))
@@ -149,6 +164,22 @@ def eigh(x: Array) -> Any:
     return Eigh(ops.eigvalsh(x), ops.eigenvectors(x))
 
 
+@equivalent(np.linalg.eig)
+def eig(x: Array) -> Any:
+    return Eigh(ops.real_eigvals(x), ops.right_eigenvectors(x))
+
+
+@equivalent(np.linalg.eigvals)
+def eigvals(x: Array) -> Array:
+    return ops.real_eigvals(x)
+
+
+@equivalent(np.linalg.cond, result="array")
+def cond(x: Array) -> Array:
+    values = ops.svdvals(x)
+    return values[..., 0] / values[..., -1]
+
+
 @equivalent(np.linalg.qr)
 def qr(x: Array, mode: str = "reduced") -> Any:
     if mode != "reduced":
@@ -162,10 +193,28 @@ def svd(x: Array, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     values = ops.svdvals(x)
     if not compute_uv:
         return values
-    if full_matrices and x.shape[-1] != x.shape[-2]:
-        unsupported("np.linalg.svd of a matrix that is not square, without full_matrices=False,")
     u = ops.singular_vectors(x)
-    return SVD(u, values, u.mT @ x / values[..., None])
+    vh = u.mT @ x / values[..., None]
+    if full_matrices and x.shape[-2] > x.shape[-1]:
+        u = _completed(u, spare_vectors(x))
+    if full_matrices and x.shape[-2] < x.shape[-1]:
+        vh = _completed(vh.mT, spare_vectors(x)).mT
+    return SVD(u, values, vh)
+
+
+def spare_vectors(x: Array) -> Array:
+    """The columns that ``full_matrices=True`` adds to the larger of U and V."""
+    u, values, vh = np.linalg.svd(x)
+    return (u if x.shape[-2] > x.shape[-1] else vh.mT)[..., values.shape[-1] :]
+
+
+describe(spare_vectors, constant=True, result="like")
+
+
+def _completed(basis: Array, spare: Array) -> Array:
+    """`basis` and then `spare`, which is kept orthonormal to it as it moves."""
+    rest = spare - basis @ (basis.mT @ spare)
+    return ops.concatenate((basis, ops.solve(ops.cholesky(rest.mT @ rest), rest.mT).mT), -1)
 
 
 @equivalent(np.linalg.pinv, result="array")

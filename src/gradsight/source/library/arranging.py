@@ -41,12 +41,18 @@ def is_float(dtype: Any) -> bool:
     return np.dtype(dtype).kind in "fc"
 
 
+def is_object(dtype: Any) -> bool:
+    return np.dtype(dtype).kind == "O"
+
+
 describe(truncated, constant=True, result="like")
-describe(is_float, constant=True, result="bool", foldable=True)
+describe(is_float, is_object, constant=True, result="bool", foldable=True)
 
 
 @equivalent(ndarray.astype, np.astype)
 def astype(x: Array, dtype: Any, copy: bool = True) -> Array:
+    if is_object(dtype):
+        unsupported("an array of objects")
     if not copy and x.dtype == dtype:
         return x
     return ops.cast_like(x, np.zeros(1, dtype)) if is_float(dtype) else truncated(x, dtype)
@@ -55,6 +61,9 @@ def astype(x: Array, dtype: Any, copy: bool = True) -> Array:
 @equivalent(np.float64)
 def float64(x: Array) -> Array:
     return ops.cast_like(x, 0.0)
+
+
+equivalent(np.int64)(lambda x: truncated(x, np.int64))
 
 
 @equivalent(np.float32)
@@ -69,7 +78,11 @@ def asarray(x: Array, dtype: Any = None) -> Array:
 
 
 @equivalent(np.array, result="like")
-def array(x: Array, dtype: Any = None, copy: bool = True, ndmin: int = 0) -> Array:
+def array(x: Array, dtype: Any = None, *, copy: bool = True, ndmin: int = 0, order: Any = None) -> Array:
+    if order is not None:
+        if ndmin or not copy:
+            unsupported("np.array with `order` and `ndmin` or `copy`")
+        return ops.copy_as(asarray(x, dtype), order)
     if ndmin:
         return ops.reshape(
             asarray(ops.copy(ops.asarray(x)) if copy else x, dtype), (1,) * (ndmin - np.ndim(x)) + np.shape(x)
@@ -90,6 +103,12 @@ def ascontiguousarray(x: Array) -> Array:
     return x if x.flags.c_contiguous else ops.copy_as(x, "C")
 
 
+@equivalent(np.asfortranarray)
+def asfortranarray(x: Array) -> Array:
+    x = np.atleast_1d(x)
+    return x if x.flags.f_contiguous else ops.copy_as(x, "F")
+
+
 @equivalent(np.real, ndarray.real, ndarray.conj, ndarray.conjugate, np.real_if_close)
 def real(x: Array) -> Array:
     return x
@@ -105,14 +124,34 @@ def unstack(x: Array, *, axis: int = 0) -> Any:
     return tuple([row for row in ops.moveaxis(x, axis, 0)])  # noqa: C416
 
 
+def whole_number(x: Array) -> Any:
+    return x.item()
+
+
+describe(whole_number, constant=True)
+
+
+def _number(x: Array) -> Any:
+    return float(x) if is_float(x.dtype) else whole_number(x)
+
+
 @equivalent(ndarray.item)
 def item(x: Array) -> Array:
-    return float(ops.sum(ops.reshape(x, ())))
+    return _number(ops.reshape(x, ())[()])
 
 
 @equivalent(ndarray.tolist)
 def tolist(x: Array) -> Any:
-    return float(x) if np.ndim(x) == 0 else [tolist(row) for row in x]
+    if np.ndim(x) == 0:
+        return _number(x)
+    return [_number(each) for each in x] if np.ndim(x) == 1 else [tolist(row) for row in x]
+
+
+@equivalent(ndarray.flat)
+def flat(x: Array) -> Array:
+    if not x.flags.c_contiguous:
+        unsupported(".flat of an array that is not contiguous")
+    return ops.ravel(x)
 
 
 @equivalent(np.full, result="array")
@@ -248,13 +287,19 @@ describe(has_slices, constant=True, result="bool")
 
 
 @equivalent(np.r_.__getitem__, result="array")
-def r_(parts: Any) -> Array:
+def r_(key: Any) -> Array:
+    parts = key if isinstance(key, tuple) else (key,)
     if has_slices(parts):
         unsupported("np.r_ with a slice or a string")
     return ops.concatenate([atleast_1d(x) for x in parts])
 
 
-equivalent(np.c_.__getitem__, result="array")(column_stack)
+@equivalent(np.c_.__getitem__, result="array")
+def c_(key: Any) -> Array:
+    parts = key if isinstance(key, tuple) else (key,)
+    if has_slices(parts):
+        unsupported("np.c_ with a slice or a string")
+    return ops.concatenate([ops.reshape(x, (-1, 1)) if np.ndim(x) < 2 else x for x in parts], -1)
 
 
 @equivalent(np.append, result="array")
@@ -324,29 +369,6 @@ def meshgrid(*axes: Array, indexing: Any = "xy") -> Any:
     return [ops.gather(x, each) for x, each in zip(axes, numbers, strict=True)]
 
 
-@equivalent(np.sort, result="array")
-def sort(x: Array, axis: Any = -1, kind: Any = None) -> Array:
-    if axis is None:
-        x, axis = ops.ravel(x), 0
-    return np.take_along_axis(x, np.argsort(x, axis, "stable"), axis)
-
-
-@equivalent(np.select, result="array")
-def select(condlist: Any, choicelist: Any, default: Array = 0) -> Array:
-    for position in range(len(condlist) - 1, -1, -1):
-        default = np.where(condlist[position], choicelist[position], default)
-    return default
-
-
-@equivalent(np.apply_along_axis)
-def apply_along_axis(function: Any, axis: int, x: Array, *args: Any) -> Array:
-    moved = ops.moveaxis(x, axis, -1)
-    results = ops.stack([function(row, *args) for row in ops.reshape(moved, (-1, moved.shape[-1]))])
-    results = ops.reshape(results, moved.shape[:-1] + results.shape[1:])
-    added = np.arange(np.ndim(results) - np.ndim(x) + 1)
-    return ops.moveaxis(results, added + np.ndim(x) - 1, added + axis % np.ndim(x))
-
-
 @equivalent(np.fromiter, result="array")
 def fromiter(items: Any, dtype: Any) -> Array:
     return array(list(items), dtype)
@@ -361,35 +383,3 @@ def ndenumerate(x: Array) -> Any:
 def broadcast_arrays(*arrays: Array) -> Any:
     shape = np.broadcast(*[np.zeros(np.shape(x), bool) for x in arrays]).shape
     return [np.broadcast_to(x, shape) for x in arrays]
-
-
-@equivalent(np.partition, result="array")
-def partition(x: Array, kth: Any, axis: int = -1) -> Array:
-    return np.take_along_axis(x, partition_order(x, kth, axis), axis)
-
-
-def partition_order(x: Array, kth: Any, axis: int) -> Array:
-    ranks = np.argsort(np.argsort(np.partition(x, kth, axis), axis, "stable"), axis)
-    return np.take_along_axis(np.argsort(x, axis, "stable"), ranks, axis)
-
-
-def first_places(x: Array) -> Array:
-    return np.unique(x, return_index=True)[1]
-
-
-describe(partition_order, first_places, constant=True, result="array")
-
-
-@equivalent(np.unique)
-def unique(x: Array) -> Array:
-    return ops.ravel(x)[first_places(x)]
-
-
-@equivalent(np.putmask, eager=True)
-def putmask(x: Array, mask: Array, values: Array) -> None:
-    x[...] = np.where(mask, np.resize(values, x.shape), x)
-
-
-@equivalent(np.put_along_axis, eager=True)
-def put_along_axis(x: Array, indices: Array, values: Array, axis: int) -> None:
-    x[np.unravel_index(np.take_along_axis(ops.numbered(x.shape), indices, axis) - 1, x.shape)] = values

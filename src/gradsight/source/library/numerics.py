@@ -72,10 +72,11 @@ def nan_to_num(x: Array, nan: float = 0.0, posinf: Any = None, neginf: Any = Non
 
 
 @equivalent(np.linspace, result="vector")
-def linspace(start: Array, stop: Array, num: int = 50, endpoint: bool = True) -> Array:
+def linspace(start: Array, stop: Array, num: int = 50, endpoint: bool = True, retstep: bool = False) -> Array:
     shares = np.linspace(0.0, 1.0, num, endpoint)
     span = ops.subtract(stop, start)
-    return start + (shares * span if np.ndim(span) == 0 else np.multiply.outer(shares, span))
+    points = start + (shares * span if np.ndim(span) == 0 else np.multiply.outer(shares, span))
+    return (points, span * shares[1]) if retstep else points
 
 
 @equivalent(np.logspace, result="array")
@@ -165,12 +166,18 @@ def vander(x: Array, N: Any = None, increasing: bool = False) -> Array:
     return np.asarray(x)[:, None] ** (powers if increasing else powers[::-1])
 
 
+def counting(*bounds: Any) -> Array:
+    return np.arange(len(np.arange(*bounds)))
+
+
+describe(counting, constant=True, result="array")
+
+
 @equivalent(np.arange)
-def arange(*bounds: Any) -> Array:
-    if len(bounds) == 1:
-        unsupported("np.arange up to a value that has a derivative")
-    step = bounds[2] if len(bounds) == 3 else 1.0
-    return bounds[0] + step * np.arange(max(0, math.ceil((bounds[1] - bounds[0]) / step)))
+def arange(start: Any, stop: Any = None, step: Any = 1) -> Array:
+    if stop is None:
+        return counting(start) + np.zeros_like(start)
+    return start + step * counting(start, stop, step) + np.zeros_like(stop)
 
 
 @equivalent(np.geomspace, result="array")
@@ -191,6 +198,40 @@ def polyder(p: Array, m: int = 1) -> Array:
     for _ in range(m):
         p = p[:-1] * np.arange(len(p) - 1, 0, -1)
     return p
+
+
+@equivalent(np.polyint)
+def polyint(p: Array) -> Array:
+    return np.append(np.asarray(p) / np.arange(len(p), 0, -1), 0.0)
+
+
+@equivalent(np.polyadd)
+def polyadd(a: Array, b: Array) -> Array:
+    size = max(len(a), len(b))
+    return np.pad(a, (size - len(a), 0)) + np.pad(b, (size - len(b), 0))
+
+
+@equivalent(np.polymul)
+def polymul(a: Array, b: Array) -> Array:
+    if a[0] == 0 or b[0] == 0:
+        unsupported("np.polymul with a leading zero, which it drops,")
+    return convolve(a, b)
+
+
+@equivalent(np.polynomial.chebyshev.chebval, result="array")
+def chebval(x: Array, c: Any) -> Array:
+    if np.ndim(c) != 1:
+        unsupported("a table of coefficients")
+    x = np.asarray(x)
+    near, far = 0 * x, 0 * x
+    for coefficient in c[:0:-1]:
+        near, far = coefficient + 2 * x * near - far, near
+    return c[0] + x * near - far
+
+
+@equivalent(np.ediff1d, result="array")
+def ediff1d(x: Array) -> Array:
+    return diff(ops.ravel(x))
 
 
 @equivalent(np.polynomial.polynomial.polyval, result="array")

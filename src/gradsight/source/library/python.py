@@ -1,5 +1,6 @@
 """Python's built-in functions, its containers, `math`, and the helpers of generated code."""
 
+import collections
 import copy
 import functools
 import itertools
@@ -84,6 +85,20 @@ def transposed(rows: Any) -> Any:
     return [tuple([row[position] for row in rows]) for position in range(width)]
 
 
+def without(given: Any, names: Any) -> Any:
+    return {name: given[name] for name in given if name not in names}
+
+
+@equivalent(dict.fromkeys)
+def fromkeys(keys: Any, value: Any = None) -> Any:
+    return {key: value for key in keys}  # noqa: C420
+
+
+@equivalent(collections.deque)
+def deque(items: Any = ()) -> Any:
+    return list(items)
+
+
 def partial(function: Any, *given: Any, **fixed: Any) -> Any:
     return lambda *args, **named: function(*given, *args, **fixed, **named)
 
@@ -138,7 +153,7 @@ def map_(function: Any, items: Any, *others: Any) -> Any:
     if len(others) == 0:
         return (function(item) for item in items)
     if len(others) > 1:
-        unsupported("map() over more than two sequences")
+        return (function(*row) for row in transposed([list(each) for each in (items, *others)]))
     return (function(a, b) for a, b in zip(items, others[0]))  # noqa: B905
 
 
@@ -181,6 +196,12 @@ def chain(*parts: Any) -> Any:
 def combinations(items: Any, r: int) -> Any:
     items = list(items)
     return [[items[i] for i in places] for places in itertools.combinations(range(len(items)), r)]
+
+
+@equivalent(itertools.permutations)
+def permutations(items: Any, r: Any = None) -> Any:
+    items = list(items)
+    return [[items[i] for i in places] for places in itertools.permutations(range(len(items)), r)]
 
 
 @equivalent(itertools.product)
@@ -254,6 +275,7 @@ def sort(x: Any, axis: int = -1, key: Any = None, reverse: bool = False) -> None
 
 
 METHODS: dict[str, Any] = {"copy": copy_, "items": items, "values": values, "remove": remove, "sort": sort}
+METHODS |= {"popleft": lambda items: items.pop(0), "appendleft": lambda items, item: items.insert(0, item)}
 
 for _name, _op in ops.OPERATORS.items():
     describe(_op, op=ops.named(_name))
@@ -264,7 +286,7 @@ describe(runtime.order, constant=True, result="indices")
 describe(runtime.place_of_extreme, constant=True, result="int")
 describe(runtime.unbroadcast, op=ops.unbroadcast)
 for _helper in "total frozen accumulate add_at accumulate_at replace buffer fitted defined".split():  # noqa: SIM905
-    equivalent(getattr(runtime, _helper), eager=True)(getattr(runtime, _helper))
+    equivalent(getattr(runtime, _helper), early=True)(getattr(runtime, _helper))
 
 
 @equivalent(runtime.add)

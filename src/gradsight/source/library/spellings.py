@@ -38,7 +38,8 @@ for _name in "sum mean prod max min cumsum cumprod squeeze ravel swapaxes round 
 _constant(
     builtins,
     int="len int id hash ord",
-    bool="bool any all callable hasattr issubclass",
+    bool="bool any all hasattr issubclass",
+    callable="callable",
     integers="range",
     other="slice str repr ascii format type",
     isinstance="isinstance",
@@ -76,9 +77,10 @@ _constant(
     runtime,
     zeros="zeros",
     shadow="shadow",
+    callable="is_function",
     bool="is_mutable is_part joins",
     array="last_writes vanishes",
     unknown="seed",
     other="positions",
-    effect="refuse check_container check_writable check_keywords check_apart check_ranks",
+    effect="refuse check_container check_writable check_overlap check_keywords check_apart check_ranks",
 )

@@ -23,6 +23,10 @@ def _with_dtype(op: ops.Op) -> Any:
     return reduced
 
 
+def _scan_with_dtype(op: ops.Op) -> Any:
+    return lambda x, axis=None, dtype=None: op(asarray(x, dtype), axis)
+
+
 def _with_initial(reduce: ops.Op, choose: ops.Op) -> Any:
     def extreme(x: Array, axis: Any = None, *, keepdims: bool = False, initial: Array, where: Any = True) -> Array:
         if np.size(x) == 0:
@@ -72,6 +76,8 @@ for _op in (ops.multiply, ops.maximum, ops.minimum):
     equivalent(_op.numpy.at, eager=True)(_applied_at(_op))  # type: ignore[attr-defined]
 equivalent(np.max, np.amax, ndarray.max, result="array")(_with_initial(ops.max, ops.maximum))
 equivalent(np.min, np.amin, ndarray.min, result="array")(_with_initial(ops.min, ops.minimum))
+for _op in (ops.cumsum, ops.cumprod):
+    equivalent(_op.numpy, getattr(ndarray, _op.name), result="array")(_scan_with_dtype(_op))
 equivalent(np.add.accumulate, result="array")(lambda x, axis=0: ops.cumsum(x, axis))
 equivalent(np.multiply.accumulate, result="array")(lambda x, axis=0: ops.cumprod(x, axis))
 
@@ -87,6 +93,11 @@ def logsumexp(x: Array, axis: Any = 0, keepdims: bool = False) -> Array:
 @equivalent(np.nansum, result="array")
 def nansum(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
     return ops.sum(np.where(np.isnan(x), 0.0, x), axis, keepdims)
+
+
+@equivalent(np.nanprod, result="array")
+def nanprod(x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+    return ops.prod(np.where(np.isnan(x), 1.0, x), axis, keepdims)
 
 
 @equivalent(np.nanmean, result="array")
@@ -154,12 +165,19 @@ def median(x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
 
 
 @equivalent(np.cov, result="array")
-def cov(x: Array, y: Array = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Array:
+def cov(
+    x: Array, y: Array = None, rowvar: bool = True, bias: bool = False, ddof: Any = None, *, aweights: Array = None
+) -> Array:
     rows = np.atleast_2d(x if rowvar else np.transpose(x))
     if y is not None:
         rows = ops.concatenate((rows, np.atleast_2d(y if rowvar else np.transpose(y))))
-    centred = rows - ops.mean(rows, 1, True)
-    return ops.squeeze(centred @ centred.T / (rows.shape[1] - (int(not bias) if ddof is None else ddof)))
+    lost = int(not bias) if ddof is None else ddof
+    if aweights is None:
+        centred = rows - ops.mean(rows, 1, True)
+        return ops.squeeze(centred @ centred.T / (rows.shape[1] - lost))
+    shares = np.asarray(aweights) / ops.sum(aweights)
+    centred = rows - (rows @ shares)[:, None]
+    return ops.squeeze((centred * shares) @ centred.T / (1 - lost * (shares @ shares)))
 
 
 @equivalent(np.corrcoef, result="array")
@@ -174,6 +192,27 @@ def bincount(x: Array, weights: Array = None, minlength: int = 0) -> Array:
     return ops.scatter(
         1.0 if weights is None else weights, x, np.shape(np.bincount(x.astype(int), minlength=minlength))
     )
+
+
+def binned(x: Array, bins: Any, limits: Any) -> tuple[Array, Array]:
+    """The edges of a histogram, and the bin of each value, counted from 1. The number 0 is for those outside."""
+    edges = np.histogram_bin_edges(x, bins, limits)
+    x = np.ravel(x)
+    return edges, (np.searchsorted(edges, x, "right") - (x == edges[-1])) % len(edges)
+
+
+describe(binned, constant=True)
+
+
+@equivalent(np.histogram)
+def histogram(x: Array, bins: Any = 10, range: Any = None, *, weights: Array = None) -> Any:
+    edges, places = binned(x, bins, range)
+    counts = np.bincount(places, None if weights is None else ops.ravel(weights), len(edges))[1:]
+    if np.ndim(bins) == 1:
+        return counts, np.array(bins)
+    if range is None:
+        return counts, np.linspace(ops.min(x), ops.max(x), len(edges))
+    return counts, np.linspace(range[0], range[1], len(edges))
 
 
 @equivalent(np.nanvar, result="array")

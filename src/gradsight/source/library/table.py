@@ -24,6 +24,7 @@ class Entry:
     op: ops.Op | None = None  # the operation that the function is, if a call fits the operation's parameters
     equivalent: FunctionType | None = None  # the same function, written in the supported language
     eager: bool = False  # use the equivalent even where no derivative passes, to see what it changes
+    early: bool = False  # inline it as soon as it is met, before any types are known
     constant: bool = False  # its result carries no derivative
     result: str = "unknown"  # a word that `analysis.results.described` knows
     foldable: bool = False  # with constant arguments, it is called while the code is derived

@@ -5,6 +5,7 @@ import dis
 import functools
 import inspect
 import itertools
+import math
 from contextlib import suppress
 from dataclasses import replace
 from types import BuiltinMethodType, FunctionType, MethodType
@@ -24,6 +25,24 @@ _READS_ONLY = ("get", "items", "keys", "values", "index", "count")
 
 def _is_function(atom: Atom) -> bool:
     return isinstance(atom, Const) and callable(atom.value) and not isinstance(atom.value, type)
+
+
+def _arity(function: Any) -> int:
+    """How many inputs a ufunc or a function of `math` takes; 0 if that is not fixed."""
+    if isinstance(function, np.ufunc):
+        return function.nin
+    return 2 if function in (math.atan2, math.pow, math.copysign, math.dist, math.fmod) else 0
+
+
+def _by_position(function: Any, args: list[Atom], named: Named) -> tuple[list[Atom], Named]:
+    """Pass the required arguments of a library's function by position, since the table has its own names for them."""
+    args, named = list(args), dict(named)
+    with suppress(TypeError, ValueError):
+        for each in list(inspect.signature(function).parameters.values())[len(args) :]:
+            if each.name not in named or each.default is not each.empty or each.kind is not each.POSITIONAL_OR_KEYWORD:
+                break
+            args.append(named.pop(each.name))
+    return args, named
 
 
 def _packs(other: Any, closure: Closure) -> bool:
@@ -55,6 +74,10 @@ class Lowering(Inlining):
             args, starred = spread, []
         if starred and value is zip and len(args) == 1:
             return self.run(library.python.transposed, *args)
+        if starred and isinstance(value, Closure):
+            if not self.is_variadic(value):
+                raise self.line.refusal("`*` spreads several sequences whose lengths are not known.")
+            return self.call_variadic(value, args, starred, named)
         if not method and not starred:
             return self.call(function, args, named)
         operands = [function, *map(self.stored, args), *named.values()]
@@ -76,6 +99,9 @@ class Lowering(Inlining):
 
     def _spread_for(self, value: Any, args: list[Atom], starred: list[int], named: Named) -> list[Atom] | None:
         """``f(*xs)``, where `xs` can have only one length if the call is to work."""
+        if isinstance(value, np.ufunc | BuiltinMethodType) and len(starred) == 1 and _arity(value):
+            at = starred[0]
+            return [*args[:at], *self.unpack(args[at], _arity(value) - len(args) + 1), *args[at + 1 :]]
         node = self._definition(value)
         if node is None or node.args.vararg or len(starred) > 1:
             return None
@@ -93,16 +119,35 @@ class Lowering(Inlining):
             for i, name in enumerate(names[at:])
         ]
 
+    def is_variadic(self, value: Any) -> bool:
+        node = self._definition(library.entry_for(value, self.namespace).equivalent or value)
+        return bool(node and node.args.vararg and not node.args.defaults and not library.template_for(value, self.mode))
+
+    def call_variadic(self, value: Any, args: list[Atom], starred: list[int], named: Named) -> Atom:
+        """``f(*xs)``, where `f` takes any number of arguments."""
+        value = library.entry_for(value, self.namespace).equivalent or value
+        node = self._definition(value)
+        assert node is not None
+        count = len(node.args.posonlyargs) + len(node.args.args)
+        sure = min(count, starred[0])
+        rest = self.flattened("list", args[sure:], [position - sure for position in starred])
+        head = [*args[:sure], *(self.method(rest, "pop", literal(0)) for _ in range(count - sure))]
+        return self.inline(value, head, {**named, "*": self.run(tuple, rest)})
+
     def _keywords(self, given: Atom, value: Any, count: int, named: Named) -> Named:
         if isinstance(given, Var) and given.fields is not None:
             return given.fields
         node = self._definition(value)
-        if node is None or node.args.kwarg:
-            raise self.line.refusal("`**` is supported only in calls of your own functions with named parameters.")
+        if node is None:
+            raise self.line.refusal("`**` is supported only in calls of your own functions.")
         names = [arg.arg for arg in (*node.args.args[count:], *node.args.kwonlyargs) if arg.arg not in named]
         defaults = self.defaults(value)
-        self.run(runtime.check_keywords, given, literal(tuple(names)))
-        return {
+        rest = {}
+        if node.args.kwarg:
+            rest["**"] = self.run(library.python.without, given, literal(tuple(names)))
+        else:
+            self.run(runtime.check_keywords, given, literal(tuple(names)))
+        return rest | {
             name: self.method(given, "get", literal(name), defaults[name])
             if name in defaults
             else self.item(given, literal(name))
@@ -116,6 +161,8 @@ class Lowering(Inlining):
                 return self.opaque(function, args, named)
             return self._dispatch(function, [*self.escaped], args, named)
         value = function.value
+        if named and library.entry_for(value, self.namespace) is not library.UNLISTED:
+            args, named = _by_position(value, args, named)
         for attempt in (self._folded, self._templated, self.into, self.operation, self._unwrapped):
             result = attempt(function, args, named)
             if result is not None:
@@ -123,10 +170,8 @@ class Lowering(Inlining):
         if isinstance(value, Closure):
             return self.inline(value, args, named)
         entry = library.entry_for(value, self.namespace)
-        if entry.equivalent is not None and any(map(_is_function, (*args, *named.values()))):
+        if entry.equivalent is not None and (entry.early or any(map(_is_function, (*args, *named.values())))):
             return self.inline(entry.equivalent, args, named)  # now, while a closure's variables have today's values
-        if entry.eager and entry.equivalent is value:
-            return self.inline(value, args, named)  # a helper of generated code
         failure = None
         if isinstance(value, FunctionType) and not is_library(value) and entry is library.UNLISTED:
             if value.__module__ == runtime.__name__:
@@ -196,6 +241,10 @@ class Lowering(Inlining):
         value, first = function.value, args[0] if args else NONE
         if value is len and isinstance(first, Var) and first.items is not None:
             return literal(len(first.items))
+        if value is callable and isinstance(first, Const):
+            return literal(callable(first.value))
+        if value is callable and any(isinstance(each.value, Closure) for each in self.escaped):
+            return self.run(runtime.is_function, first)
         if value is next and isinstance(first, Var) and first.iterator:
             return self.inline(library.python.next_, args, named)
         if value is library.unsupported and isinstance(first, Const):
@@ -305,6 +354,12 @@ class Lowering(Inlining):
         value = function.value
         if value is functools.partial and args:
             return self.inline(library.python.partial, args, named)
+        if isinstance(value, np.vectorize) and not (value.signature or value.excluded or named):
+            if value.otypes in (None, "d"):
+                given = [self.namespace.constant(value.pyfunc), literal(value.otypes), *args]
+                with suppress(Unsupported), self.tentatively():
+                    return self.inline(library.mapping.vectorized, given, {})
+            return None
         if isinstance(value, functools.partial):
             given = [self.outside((id(value), i), lambda i=i: value.args[i], "given") for i in range(len(value.args))]  # type: ignore[misc]
             fixed = {name: self.default(value.keywords, name) for name in value.keywords}

@@ -215,6 +215,8 @@ class Expressions(Builder):
     def _subscript(self, node: ast.Subscript) -> Atom:
         base, index = self.expression(node.value), self.index(node.slice)
         part = index.parts[0] if len(index.parts) == 1 and not index.is_tuple else None
+        if isinstance(node.value, ast.Attribute) and node.value.attr == "flat":  # a view stands for it, but it copies
+            return self.run(ops.copy, self.add(ir.Item(self.line, self.temporary(), [base], index)))
         if isinstance(base, Const) and not base.literal:
             return self._static_subscript(base, index)
         if isinstance(part, Var | Const):

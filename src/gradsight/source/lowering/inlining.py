@@ -61,7 +61,9 @@ class Inlining(Statements):
     def _parameters(
         self, function: FunctionType | Closure, node: FunctionNode, args: list[Atom], named: Named
     ) -> Named:
-        spec = node.args
+        """Among `named`, "*" and "**" are the ends of the arguments, whose sizes only the running program knows."""
+        spec, named = node.args, dict(named)
+        more_args, more_named = named.pop("*", None), named.pop("**", None)
         names = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
         every = names + [arg.arg for arg in spec.kwonlyargs]
         extra = {name: atom for name, atom in named.items() if name not in every}
@@ -72,10 +74,13 @@ class Inlining(Statements):
             raise self.line.refusal(f"the call does not fit {title}({ast.unparse(spec)}).")
         bound = {name: bound[name] for name in every}
         if spec.vararg:
-            bound[spec.vararg.arg] = self.sequence("tuple", args[len(names) :])
+            bound[spec.vararg.arg] = more_args or self.sequence("tuple", args[len(names) :])
         if spec.kwarg:
             bound[spec.kwarg.arg] = keywords = self.mapping([literal(name) for name in extra], list(extra.values()))
-            keywords.fields = extra
+            if more_named is None:
+                keywords.fields = extra
+            else:
+                self.method(keywords, "update", more_named)
         return bound
 
     def inline(self, function: Any, args: list[Atom], named: Named) -> Atom:

@@ -122,6 +122,8 @@ class Statements(Expressions):
         for target in node.targets:
             if isinstance(target, ast.Subscript) and not isinstance(target.slice, ast.Slice):
                 self.method(self.changed(self.expression(target.value)), "pop", self.expression(target.slice))
+            elif isinstance(target, ast.Subscript) and getattr(target.slice, "step", None) is None:
+                self.assign(target, self.sequence("list", []))
             elif not isinstance(target, ast.Name):
                 raise self.line.refusal("this form of `del` is not supported.")
 

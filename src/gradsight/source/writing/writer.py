@@ -123,7 +123,7 @@ class Writer:
         if isinstance(statement, ir.Note):
             return [note(statement.line.text)]
         if isinstance(statement, ir.Store):
-            return [*self._writable(statement), self.store(statement, args[0], args[1])]
+            return [*self._writable(statement), *self._apart(statement), self.store(statement, args[0], args[1])]
         if isinstance(statement, ir.Item):
             code = f"{args[0]}[{statement.index.spell()}]"
         elif self.is_plain_copy(statement):
@@ -157,6 +157,14 @@ class Writer:
         if store.mode == "item" and "unknown" in self.facts.kinds(base) and self.facts.tracked(base):
             return [f"rt.check_container({base.text})"]
         return [f"rt.check_writable({base.text})"] if unsure else []
+
+    def _apart(self, store: ir.Store) -> Lines:
+        facts, (base, value) = self.facts, store.args
+        views = {x.site for x in facts.of(value) if x.kind in ("array", "unknown")} & {x.site for x in facts.of(base)}
+        if store.mode != "=" or not views or not facts.tracked(base) or facts.foreign:
+            return []
+        place = f"{store.line.file}:{store.line.number}"
+        return [f"rt.check_overlap({base.text}[{store.index.spell()}], {value.text}, {place!r})"]
 
     def store(self, statement: ir.Store, base: str, value: str) -> str:
         if statement.mode == "at":
