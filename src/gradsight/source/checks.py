@@ -6,6 +6,7 @@ from gradsight import ops
 from gradsight.source import ir, library
 from gradsight.source.analysis import Facts
 from gradsight.source.analysis.flow import differentiable_positions
+from gradsight.source.analysis.usefulness import changed_by
 from gradsight.source.ir import Var
 from gradsight.source.namespace import Namespace
 from gradsight.source.templates import derivative_name
@@ -13,8 +14,13 @@ from gradsight.source.templates import derivative_name
 _OPTIONS = ("alpha", "negative_slope", "fill")
 
 
-def check(main: ir.Procedure, facts: Facts, namespace: Namespace, mode: str) -> None:
+def check(main: ir.Procedure, facts: Facts, namespace: Namespace, mode: str, generators: list[ir.Lazy]) -> None:
     statements = [each for procedure in ir.procedures(main) for each in ir.walk(procedure.body)]
+    places = {statement: position for position, statement in enumerate(statements)}
+    for lazy in generators:
+        ends = [places[each] for each in lazy.taken if each in places]
+        if ends and lazy.made in places:
+            _check_generator(lazy, statements[places[lazy.made] : max(ends)], facts, namespace)
     for position, statement in enumerate(statements):
         problem = None
         if isinstance(statement, ir.Call):
@@ -27,6 +33,16 @@ def check(main: ir.Procedure, facts: Facts, namespace: Namespace, mode: str) -> 
             problem = _store_problem(statement, facts)
         if problem is not None:
             raise statement.line.refusal(problem)
+
+
+def _check_generator(lazy: ir.Lazy, meanwhile: list[ir.Statement], facts: Facts, namespace: Namespace) -> None:
+    read = {value.site for atom in lazy.reads for value in facts.of(atom)} & facts.mutated
+    for statement in meanwhile:
+        if any(value.site in read for atom in changed_by(statement, namespace) for value in facts.of(atom)):
+            raise lazy.made.line.refusal(
+                f"line {statement.line.number} changes what a generator or iterator has yet to read. "
+                "Make it a list, or write it as a loop."
+            )
 
 
 def _call_problem(call: ir.Call, facts: Facts, namespace: Namespace) -> str | None:

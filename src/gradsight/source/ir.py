@@ -41,7 +41,18 @@ class Var:
     constant: Const | None = None
     items: "list[Atom] | None" = None  # the elements, if this is a tuple that was built in view
     fields: "dict[str, Atom] | None" = None  # the same for ``**kwargs``
-    iterator: bool = False  # a list that stands for a generator, and so may be read only once
+    iterator: "Lazy | None" = None  # if this is a list that stands for a generator
+
+
+@dataclass(eq=False)
+class Lazy:
+    """A generator is run at once. That gives the same items, unless what it reads changes before they are taken."""
+
+    reads: list[Var]
+    names: "dict[Any, Atom]"  # the value that each Python variable in it had
+    made: "Statement"
+    taken: "list[Statement]" = field(default_factory=list)  # the places by which its items have been taken
+    opened: Var | None = None  # a list that records, when the program runs, whether it has been read
 
 
 Atom = Var | Const

@@ -268,6 +268,12 @@ def check_overlap(place: Any, value: Any, line: str) -> None:
             refuse(f"NumPy overwrites elements before it has read them in {line}. Assign a .copy() of the right side.")
 
 
+def check_unread(readings: list[bool], message: str) -> None:
+    if readings:
+        refuse(message)
+    readings.append(True)
+
+
 def check_keywords(given: dict[str, Any], names: tuple[str, ...]) -> None:
     if given.keys() - set(names):
         raise TypeError(f"unexpected keyword arguments {sorted(given.keys() - set(names))}")
@@ -352,7 +358,7 @@ def finished(derivative: Any, like: Any, copy: bool = True) -> Any:
 
 
 def keys(container: dict[Any, Any]) -> list[Any]:
-    return list(container)
+    return list(container.keys())
 
 
 def indexable(x: Any) -> Any:

@@ -91,7 +91,7 @@ def derive(function: Any, name: str, title: str, parameters: list[Parameter], re
     main = _lower(function, name, parameters, lowering)
     signatures = [parameter.signature for parameter in parameters]
     facts = Expander(lowering, main, lambda: analyse(main, namespace, signatures, request.wrt)).run()
-    check(main, facts, namespace, request.mode)
+    check(main, facts, namespace, request.mode, lowering.generators)
     trailing = itertools.takewhile(
         lambda pair: pair[1].default, reversed([*zip(main.parameters, parameters, strict=True)])
     )

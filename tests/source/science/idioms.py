@@ -261,3 +261,25 @@ def iterating_over_elements(m, v):
 def ranges_as_arrays(x, a):
     weights = np.array(range(6)) + np.asarray(range(6, 0, -1)) / np.sum(range(4))
     return np.sum(x * range(6)) + np.sum(x / range(1, 7)) + np.sum(a ** np.array(range(3))) + weights @ x**2
+
+
+@vector()
+def constants_that_change(x, a):
+    weights, mask, total = np.ones(6), np.zeros(6, bool), 0.0
+    for k in range(3):
+        mask[k] = True
+        total += a * np.sum(np.where(mask, weights * x**2, x))
+        weights[k] = 3
+        weights.sort()
+    return total
+
+
+@vector()
+def conversions_that_may_not_copy(x, a):
+    y = x * a
+    np.asarray(y, dtype=float)[0] = a * a
+    np.atleast_2d(y)[0, 2] *= a
+    copies = [y.astype(float), y.flatten(), np.conj(y), np.roll(y, 0), y.flat[:]]
+    for k, each in enumerate(copies):
+        each[k] = 0
+    return y @ sum(copies)

@@ -1,5 +1,6 @@
 """Short programs that pass functions around, or keep their values in containers."""
 
+import bisect
 import functools
 import itertools
 import math
@@ -193,3 +194,43 @@ def functions_of_functions(x, a):
 
     force = derivative_of(potential)
     return force(a) / derivative_of(force)(a)
+
+
+@vector()
+def values_replaced_during_a_loop(x, a):
+    table = {"first": x[0], "second": a}
+    for _, value in table.items():
+        table["second"] = table["second"] * value
+    return table["second"] * table[max(table, key=table.get)]
+
+
+@vector()
+def searches_that_stop_early(x, a):
+    pair = [x[0], a]
+    assert any(pair[i] > 0 for i in range(5)) and not all(pair[i] < 0 for i in range(5))
+    power = next(a**k for k in itertools.count() if a**k < 0.3)
+    return power * max((v for v in x if v > 2), default=a) * x[bisect.bisect(sorted(x), a) - 1]
+
+
+@vector(refused="yet to read")
+def generator_over_a_changing_array(x, a):
+    y = x * a
+    for i, step in enumerate(y[k] * a for k in range(5)):
+        y[i + 1] += step
+    return y @ y
+
+
+@vector(refused="a variable changes")
+def generator_over_a_changing_variable(x, a):
+    for term in (a * v for v in x):
+        a += term
+    return a
+
+
+@vector(refused="read a second time")
+def generator_that_is_resumed(x, a):
+    terms = (a * v for v in x)
+    for first in terms:
+        if first > 0:
+            break
+    return first * sum(terms)

@@ -18,7 +18,7 @@ def sources(statement: ir.Statement, namespace: Namespace) -> list[Atom]:
     return [] if isinstance(statement, ir.Plain | ir.If | ir.Loop) else statement.args
 
 
-def _changed(statement: ir.Statement, namespace: Namespace) -> list[Atom]:
+def changed_by(statement: ir.Statement, namespace: Namespace) -> list[Atom]:
     if isinstance(statement, ir.Call):
         return library.effects_of(statement, namespace).mutated
     if isinstance(statement, ir.Store | ir.Update) or (isinstance(statement, ir.Mirror) and statement.mutates):
@@ -33,7 +33,7 @@ def find_useful(procedures: list[ir.Procedure], facts: Facts, namespace: Namespa
         for statement in filter(facts.reached.__contains__, ir.walk(procedure.body)):
             if statement.target is not None:
                 inputs[statement.target] += sources(statement, namespace)
-            if any(map(facts.varies, _changed(statement, namespace))):
+            if any(map(facts.varies, changed_by(statement, namespace))):
                 pending += statement.args
     while pending:
         atom = pending.pop()

@@ -122,23 +122,25 @@ def prod(items: Any, start: Any = 1) -> Any:
     return start
 
 
-def _extreme(args: Any, key: Any, largest: bool) -> Any:
+def _extreme(args: Any, key: Any, options: Any, largest: bool) -> Any:
     if len(args) == 2 and key is None:
         a, b = args
         return b if (b > a if largest else b < a) else a
     items = list(args[0] if len(args) == 1 else args)
+    if len(options) and len(items) == 0:
+        return options["default"]
     keys = items if key is None else [key(item) for item in items]
     return items[runtime.place_of_extreme(keys, largest)]
 
 
 @equivalent(max, eager=True)
-def max_(*args: Any, key: Any = None) -> Any:
-    return _extreme(args, key, True)
+def max_(*args: Any, key: Any = None, **options: Any) -> Any:
+    return _extreme(args, key, options, True)
 
 
 @equivalent(min, eager=True)
-def min_(*args: Any, key: Any = None) -> Any:
-    return _extreme(args, key, False)
+def min_(*args: Any, key: Any = None, **options: Any) -> Any:
+    return _extreme(args, key, options, False)
 
 
 @equivalent(sorted)

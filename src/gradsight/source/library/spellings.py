@@ -1,5 +1,6 @@
 """The functions that are operations of the vocabulary, and those whose results carry no derivative."""
 
+import bisect
 import builtins
 import logging
 import math
@@ -47,6 +48,7 @@ _constant(
 )
 describe(*(x for x in vars(builtins).values() if isinstance(x, type) and issubclass(x, BaseException)), constant=True)
 _constant(math, int="floor ceil trunc factorial comb perm gcd lcm isqrt", bool="isnan isinf isfinite isclose")
+_constant(bisect, int="bisect_left bisect_right")
 _constant(time, effect="time perf_counter monotonic sleep")
 _constant(warnings, effect="warn")
 _constant(logging, effect="debug info warning error")
@@ -82,5 +84,5 @@ _constant(
     array="last_writes vanishes",
     unknown="seed",
     other="positions",
-    effect="refuse check_container check_writable check_overlap check_keywords check_apart check_ranks",
+    effect="refuse check_container check_writable check_overlap check_unread check_keywords check_apart check_ranks",
 )

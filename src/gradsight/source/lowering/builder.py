@@ -99,6 +99,7 @@ class Builder(ABC):
         self.env: dict[Key, Atom] = {}
         self.nonlocals: list[Key] = []
         self.escaped: list[Const] = []  # functions that a variable may hold when the program runs
+        self.generators: list[ir.Lazy] = []
         self.nesting = 0
         self.frames = 0
         self._outside: dict[Hashable, Atom] = {}

@@ -5,7 +5,6 @@ import dis
 import functools
 import inspect
 import itertools
-import math
 from contextlib import suppress
 from dataclasses import replace
 from types import BuiltinMethodType, FunctionType, MethodType
@@ -17,21 +16,15 @@ from gradsight import ops
 from gradsight.source import ir, library, runtime
 from gradsight.source.ir import NONE, Atom, Const, Unsupported, Var, literal
 from gradsight.source.lowering.builder import Closure
-from gradsight.source.lowering.inlining import Inlining, Named, literal_of
-from gradsight.source.reading import FunctionNode, is_library, syntax_of
+from gradsight.source.lowering.inlining import Named, literal_of
+from gradsight.source.lowering.spreading import Spreading
+from gradsight.source.reading import is_library, syntax_of
 
 _READS_ONLY = ("get", "items", "keys", "values", "index", "count")
 
 
 def _is_function(atom: Atom) -> bool:
     return isinstance(atom, Const) and callable(atom.value) and not isinstance(atom.value, type)
-
-
-def _arity(function: Any) -> int:
-    """How many inputs a ufunc or a function of `math` takes; 0 if that is not fixed."""
-    if isinstance(function, np.ufunc):
-        return function.nin
-    return 2 if function in (math.atan2, math.pow, math.copysign, math.dist, math.fmod) else 0
 
 
 def _by_position(function: Any, args: list[Atom], named: Named) -> tuple[list[Atom], Named]:
@@ -45,11 +38,20 @@ def _by_position(function: Any, args: list[Atom], named: Named) -> tuple[list[At
     return args, named
 
 
+def _as_lambda(node: ast.expr) -> ast.expr:
+    """``table.get`` as a function that can be inlined."""
+    if not isinstance(node, ast.Attribute) or node.attr not in ("get", "__getitem__"):
+        return node
+    key = ast.Name("$key", ast.Load())
+    body = ast.Call(node, [key], []) if node.attr == "get" else ast.Subscript(node.value, key, ast.Load())
+    return ast.Lambda(ast.arguments([], [ast.arg(key.id)], None, [], [], None, []), body)
+
+
 def _packs(other: Any, closure: Closure) -> bool:
     return isinstance(other, Closure) and other.packed is not None and other.node is closure.node
 
 
-class Lowering(Inlining):
+class Lowering(Spreading):
     def _call(self, node: ast.Call) -> Atom:
         function, method = self._callee(node.func)
         value = function.value if isinstance(function, Const) and not method else None
@@ -63,14 +65,14 @@ class Lowering(Inlining):
                 return self.comprehension(
                     terms.generators, literal(0), ast.Assign([ast.Name("$total", ast.Store())], total)
                 )
-        if value is next and node.args and isinstance(node.args[0], ast.Name):  # takes one item, and leaves the rest
-            return self.call(function, [self.lookup(node.args[0].id), *map(self.expression, node.args[1:])])
+        if (stopped := self._short_circuit(value, node)) is not None:
+            return stopped
         args, starred = self.spread(node.args)
         named: Named = {}
         for keyword in node.keywords:
-            given = self.expression(keyword.value)
-            named.update({keyword.arg: given} if keyword.arg else self._keywords(given, value, len(args), named))
-        if starred and (spread := self._spread_for(value, args, starred, named)) is not None:
+            given = self.expression(_as_lambda(keyword.value) if keyword.arg == "key" else keyword.value)
+            named.update({keyword.arg: given} if keyword.arg else self.keywords(given, value, len(args), named))
+        if starred and (spread := self.spread_for(value, args, starred, named)) is not None:
             args, starred = spread, []
         if starred and value is zip and len(args) == 1:
             return self.run(library.python.transposed, *args)
@@ -84,6 +86,25 @@ class Lowering(Inlining):
         stars = tuple(position + 1 for position in starred)
         return self.add(ir.Call(self.line, self.temporary(), operands, tuple(named), method, starred=stars))
 
+    def _short_circuit(self, function: Any, node: ast.Call) -> Atom | None:
+        """`next`, `any` and `all`, which leave the rest of a generator alone."""
+        first, *others = node.args or [None]  # type: ignore[list-item]
+        if function is next and isinstance(first, ast.Name | ast.GeneratorExp):
+            items = self.lookup(first.id) if isinstance(first, ast.Name) else self.first_item(first)
+            args = [items, *map(self.expression, others)]
+            if isinstance(first, ast.Name) and isinstance(items, Var) and items.iterator:
+                self.taken(items.iterator)
+            elif isinstance(first, ast.Name):
+                return self.run(next, *args)
+            return self.inline(library.python.next_, args, {})
+        if (function is any or function is all) and isinstance(first, ast.GeneratorExp):
+            *outer, last = first.generators
+            test = first.elt if function is any else ast.UnaryOp(ast.Not(), first.elt)
+            inner = ast.comprehension(last.target, last.iter, [*last.ifs, test], 0)
+            found = self.first_item(ast.GeneratorExp(ast.Constant(True), [*outer, inner]))
+            return self.plain(f"len({{0}}) {'>' if function is any else '=='} 0", [found], "bool")
+        return None
+
     def _callee(self, node: ast.expr) -> tuple[Atom, str]:
         if not isinstance(node, ast.Attribute):
             return self.expression(node), ""
@@ -91,68 +112,6 @@ class Lowering(Inlining):
         if isinstance(receiver, Const) and not receiver.literal:
             return self.attribute(receiver, node.attr), ""
         return receiver if node.attr in _READS_ONLY else self.changed(receiver), node.attr
-
-    def _definition(self, value: Any) -> FunctionNode | None:
-        if isinstance(value, Closure):
-            return value.node
-        return syntax_of(value) if isinstance(value, FunctionType) and not is_library(value) else None
-
-    def _spread_for(self, value: Any, args: list[Atom], starred: list[int], named: Named) -> list[Atom] | None:
-        """``f(*xs)``, where `xs` can have only one length if the call is to work."""
-        if isinstance(value, np.ufunc | BuiltinMethodType) and len(starred) == 1 and _arity(value):
-            at = starred[0]
-            return [*args[:at], *self.unpack(args[at], _arity(value) - len(args) + 1), *args[at + 1 :]]
-        node = self._definition(value)
-        if node is None or node.args.vararg or len(starred) > 1:
-            return None
-        names = [arg.arg for arg in (*node.args.posonlyargs, *node.args.args) if arg.arg not in named]
-        at, sequence = starred[0], self.run(runtime.sequence, args[starred[0]])
-        defaults = self.defaults(value)
-        count = len(names) - len(args) + 1
-        if at + 1 < len(args) or not any(name in defaults for name in names[at:]):
-            return [*args[:at], *self.unpack(sequence, count), *args[at + 1 :]]
-        self.effect(f"assert len({{0}}) <= {count}, 'too many arguments'", [sequence])
-        return args[:at] + [
-            self.run(library.python.item_or, sequence, literal(i), defaults[name])
-            if name in defaults
-            else self.item(sequence, literal(i))
-            for i, name in enumerate(names[at:])
-        ]
-
-    def is_variadic(self, value: Any) -> bool:
-        node = self._definition(library.entry_for(value, self.namespace).equivalent or value)
-        return bool(node and node.args.vararg and not node.args.defaults and not library.template_for(value, self.mode))
-
-    def call_variadic(self, value: Any, args: list[Atom], starred: list[int], named: Named) -> Atom:
-        """``f(*xs)``, where `f` takes any number of arguments."""
-        value = library.entry_for(value, self.namespace).equivalent or value
-        node = self._definition(value)
-        assert node is not None
-        count = len(node.args.posonlyargs) + len(node.args.args)
-        sure = min(count, starred[0])
-        rest = self.flattened("list", args[sure:], [position - sure for position in starred])
-        head = [*args[:sure], *(self.method(rest, "pop", literal(0)) for _ in range(count - sure))]
-        return self.inline(value, head, {**named, "*": self.run(tuple, rest)})
-
-    def _keywords(self, given: Atom, value: Any, count: int, named: Named) -> Named:
-        if isinstance(given, Var) and given.fields is not None:
-            return given.fields
-        node = self._definition(value)
-        if node is None:
-            raise self.line.refusal("`**` is supported only in calls of your own functions.")
-        names = [arg.arg for arg in (*node.args.args[count:], *node.args.kwonlyargs) if arg.arg not in named]
-        defaults = self.defaults(value)
-        rest = {}
-        if node.args.kwarg:
-            rest["**"] = self.run(library.python.without, given, literal(tuple(names)))
-        else:
-            self.run(runtime.check_keywords, given, literal(tuple(names)))
-        return rest | {
-            name: self.method(given, "get", literal(name), defaults[name])
-            if name in defaults
-            else self.item(given, literal(name))
-            for name in names
-        }
 
     def call(self, function: Atom, args: list[Atom], named: Named | None = None) -> Atom:
         named = named or {}
@@ -241,6 +200,8 @@ class Lowering(Inlining):
         value, first = function.value, args[0] if args else NONE
         if value is len and isinstance(first, Var) and first.items is not None:
             return literal(len(first.items))
+        if value is len and isinstance(first, Var) and first.fields is not None:
+            return literal(len(first.fields))
         if value is callable and isinstance(first, Const):
             return literal(callable(first.value))
         if value is callable and any(isinstance(each.value, Closure) for each in self.escaped):

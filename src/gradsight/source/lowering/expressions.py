@@ -60,12 +60,20 @@ class Expressions(Builder):
     def _name(self, node: ast.Name) -> Atom:
         value = self.lookup(node.id)
         if isinstance(value, Var) and value.iterator and self.frame.quoted:
-            # The list that stands for a generator is emptied, as reading empties the generator.
-            rest = self.method(value, "copy")
-            self.method(value, "clear")
-            rest.iterator = True
-            return rest
+            problem = self.line.refusal("a generator is read a second time. Make it a list.")
+            self.effect("rt.check_unread({0}, {1})", [value.iterator.opened or NONE, literal(str(problem))])
+            self.taken(value.iterator)
         return value
+
+    def mark(self) -> ir.Statement:
+        self.effect("pass", [])
+        return self.block[-1]
+
+    def taken(self, lazy: ir.Lazy) -> None:
+        """Note that Python would have run a generator as late as here."""
+        if any(self.env.get(key, atom) is not atom for key, atom in lazy.names.items()):
+            raise self.line.refusal("a variable changes while a generator that reads it is in use. Make that a list.")
+        lazy.taken.append(self.mark())
 
     def _namedexpr(self, node: ast.NamedExpr) -> Atom:
         self.bind(node.target.id, self.expression(node.value))
@@ -261,12 +269,13 @@ class Expressions(Builder):
         closure = Closure(node, self.frame, defaults, own_values or self.frame.nesting > 0)
         return Const(closure, repr(f"<{self.namespace.fresh(getattr(node, 'name', 'function'))}>"), False)
 
-    def comprehension(self, generators: list[ast.comprehension], start: Atom, step: ast.stmt) -> Atom:
-        """Run `step`, which works on the name ``$total``, inside the loops of a comprehension."""
+    def comprehension(self, generators: list[ast.comprehension], start: Atom, *steps: ast.stmt) -> Atom:
+        """Run `steps`, which work on the name ``$total``, inside the loops of a comprehension."""
+        body = list(steps)
         for generator in reversed(generators):
             for condition in reversed(generator.ifs):
-                step = ast.If(condition, [step], [])
-            step = ast.For(generator.target, generator.iter, [step], [])
+                body = [ast.If(condition, body, [])]
+            body = [ast.For(generator.target, generator.iter, body, [])]
         outer = self.frame
         names = set(assigned_names([generator.target for generator in generators]))
         frame = self.new_frame(outer.function, outer.lines, {"$total", *names}, outer)
@@ -276,16 +285,28 @@ class Expressions(Builder):
                 self.env[frame, name] = self.lookup(name)
         self.env[frame, "$total"] = start
         with self.inside(frame):
-            self.statements([step])
+            self.statements(body)
         return self.env[frame, "$total"]
 
-    def _listcomp(self, node: ast.ListComp | ast.GeneratorExp | ast.SetComp) -> Any:
+    def _listcomp(self, node: ast.ListComp | ast.GeneratorExp | ast.SetComp, first_only: bool = False) -> Any:
         append = ast.Call(ast.Attribute(ast.Name("$total", ast.Load()), "append", ast.Load()), [node.elt], [])
-        return self.comprehension(node.generators, self.sequence("list", []), ast.Expr(append))
+        steps = [ast.Expr(append), *([ast.Break()] if first_only else [])]
+        return self.comprehension(node.generators, self.sequence("list", []), *steps)
+
+    def first_item(self, node: ast.GeneratorExp) -> Var:
+        """A list that starts with the first item of a generator, if it has one. Later ones may raise, or never end."""
+        return self._listcomp(node, len(node.generators) == 1)
 
     def _generatorexp(self, node: ast.GeneratorExp) -> Atom:
-        result = self._listcomp(node)
-        result.iterator = True
+        start, result = len(self.block), self._listcomp(node)
+        used = (atom for statement in ir.walk(self.block[start:]) for atom in statement.uses())
+        reads = [atom for atom in used if isinstance(atom, Var) and atom is not result]
+        own = assigned_names([generator.target for generator in node.generators])
+        later = set(ast.walk(node)) - set(ast.walk(node.generators[0].iter))
+        keys = [self.frame.key_of(each.id) for each in later if isinstance(each, ast.Name) and each.id not in own]
+        names = {key: self.env[key] for key in keys if key is not None and key in self.env}
+        result.iterator = ir.Lazy(reads, names, self.mark(), opened=self.plain("[]", [], "unknown"))
+        self.generators.append(result.iterator)
         return result
 
     def _setcomp(self, node: ast.SetComp) -> Atom:

@@ -232,11 +232,15 @@ class Statements(Expressions):
         if function in (range, itertools.count, runtime.positions):
             source = self.expression(node.iter)
             return self.loop(node, "for", [source], lambda position: self.assign(node.target, position))
-        sequences, getter = self.iteration(node.iter)
+        lazy: list[ir.Lazy] = []
+        sequences, getter = self.iteration(node.iter, lazy)
         sizes = [len(each.items) for each in sequences if isinstance(each, Var) and each.items is not None]
         simple = not node.orelse and not _contains(node.body, *_EXITS)
         if not simple or not sizes or len(sizes) < len(sequences) or min(sizes) > _MOST_UNROLLED:
-            return self.loop(node, "positions", sequences, lambda position: self.assign(node.target, getter(position)))
+            self.loop(node, "positions", sequences, lambda position: self.assign(node.target, getter(position)))
+            for generator in lazy:
+                self.taken(generator)
+            return
         for position in range(min(sizes)):
             self.assign(node.target, getter(literal(position)))
             self.statements(node.body)
@@ -252,11 +256,14 @@ class Statements(Expressions):
         value = function.value if isinstance(function, Const) else None
         return value if isinstance(value, type) or value is runtime.positions else None
 
-    def iteration(self, node: ast.expr) -> tuple[list[Atom], Getter]:
-        """The sequences that a loop walks side by side, and how to get its item at a position."""
+    def iteration(self, node: ast.expr, lazy: list[ir.Lazy]) -> tuple[list[Atom], Getter]:
+        """The sequences that a loop walks side by side, and how to get its item at a position.
+
+        The generators among them are added to `lazy`.
+        """
         function = self._called(node)
         if isinstance(node, ast.Call) and function is zip and node.args:
-            parts = [self.iteration(arg) for arg in node.args]
+            parts = [self.iteration(arg, lazy) for arg in node.args]
             sequences = [sequence for each, _ in parts for sequence in each]
             for keyword in node.keywords:
                 equal = " == ".join(f"len({{{i + 1}}})" for i in (0, *range(len(sequences))))
@@ -265,7 +272,7 @@ class Statements(Expressions):
                 )
             return sequences, lambda position: self.sequence("tuple", [get(position) for _, get in parts])
         if isinstance(node, ast.Call) and function is enumerate and node.args:
-            sequences, get = self.iteration(node.args[0])
+            sequences, get = self.iteration(node.args[0], lazy)
             starts = [self.expression(each) for each in (*node.args[1:], *(x.value for x in node.keywords))]
 
             def counted(position: Atom) -> Atom:
@@ -276,7 +283,21 @@ class Statements(Expressions):
         if isinstance(node, ast.Call) and function is reversed:
             backwards = self.run(runtime.sequence, self.expression(node.args[0]))
             return [backwards], lambda i: self.item(backwards, self.plain("-1 - {0}", [i], "int"))
+        match node:  # a value is looked up when its turn comes, since the loop may have replaced it
+            case ast.Call(ast.Attribute(ast.Name(name), "items" | "values" as view), []) if isinstance(
+                table := self.lookup(name), Var
+            ):
+                keys = self.run(runtime.keys, table)
+
+                def entry(position: Atom) -> Atom:
+                    key = self.item(keys, position)
+                    value = self.item(table, key)
+                    return value if view == "values" else self.sequence("tuple", [key, value])
+
+                return [keys], entry
         sequence = self.expression(node)
+        if isinstance(sequence, Var) and sequence.iterator:
+            lazy.append(sequence.iterator)
         if not isinstance(sequence, Var) or sequence.items is None:
             sequence = self.run(runtime.sequence, sequence)
         return [sequence], lambda position: self.item(sequence, position)
