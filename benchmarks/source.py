@@ -74,9 +74,10 @@ def perceptron(w1, b1, w2, b2, x, one_hot, xp):
 
 def sweep(start, steps):
     u = start.copy()
-    for i in range(1, steps + 1):
-        u[i] = np.sin(u[i - 1] * u[i])
-    return u[steps]
+    for step in range(steps):
+        i = step % len(u)
+        u[i] = np.cos(u[i - 1] * u[i])
+    return u[0]
 
 
 class Case(NamedTuple):
@@ -162,9 +163,10 @@ def peak_bytes(run: Callable[[], object]) -> int:
         tracemalloc.stop()
 
 
-def tape_row(size: int, steps: int = 900) -> Row:
+def tape_row(size: int, steps: int = 20_000) -> Row:
+    """Both runs are long enough for the tape, and not the arrays, to set the peak."""
     gradient, start = source.grad(sweep), np.ones(size)
-    short, long = (peak_bytes(partial(gradient, start, count)) for count in (1, steps + 1))
+    short, long = (peak_bytes(partial(gradient, start, count)) for count in (steps, 2 * steps))
     each = (long - short) / steps
     case = f"Tape: writing one element of {size:,}"
     return Row(case, f"{each:.0f} bytes a write", f"{start.nbytes:,} for a copy", "at most 500", each <= 500)
@@ -174,7 +176,7 @@ def measure() -> Iterator[Row]:
     torch.set_num_threads(1)
     yield from map(cost_row, cases())
     yield from map(jit_row, cases()[:3])
-    yield from map(tape_row, (1_000, 1_000_000))
+    yield from map(tape_row, (1_000, 100_000))
 
 
 if __name__ == "__main__":
