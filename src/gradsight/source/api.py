@@ -64,7 +64,7 @@ def jvp(
     return _derivative("jvp", func, wrt, verbose, optimized, preserve_result, check_dims, jit)
 
 
-def autodiff(func: Function, wrt: Positions = (0,), *, mode: str = "forward", **options: Any) -> Derivative:
+def autodiff(func: Function, wrt: Positions = (0,), *, mode: str = "reverse", **options: Any) -> Derivative:
     """`jvp` for ``mode="forward"`` and `vjp` for ``mode="reverse"``."""
     if mode not in ("forward", "reverse"):
         raise GradsightError(f'mode must be "forward" or "reverse", not {mode!r}.')
