@@ -28,6 +28,11 @@ class Mailbox:
                 self._waiting_words[step] += words.size + _ENVELOPE_WORDS
                 self._queues[step, sender].put(words)
 
+    def is_ready(self, step: int, sender: int) -> bool:
+        """Whether `take` would return or raise at once."""
+        with self._lock:
+            return step <= self._over or not self._queues[step, sender].empty()
+
     def take(self, step: int, sender: int, timeout: float) -> Words | None:
         """The next message, or None if none comes in time."""
         with self._lock:

@@ -17,6 +17,7 @@ from gradsight.chain.sharing.custody import parcels
 from gradsight.chain.sharing.seat import MOST_PARTIES, STOPPED_BY_PEER
 from gradsight.chain.sharing.shares import ONE_STEP, Operand, Shares, catch_up
 from gradsight.chain.sharing.steps import SILENT, WRITES
+from gradsight.chain.sharing.turns import in_turns
 from gradsight.chain.workers.handle import Worker
 from gradsight.chain.workers.host import PROTOCOL
 from gradsight.errors import GradsightError
@@ -87,6 +88,8 @@ class Group:
         with ONE_STEP:
             if silent and self.parties[0].is_virtual:
                 replies = [ask() for ask in asks]
+            elif self.parties[0].is_virtual:
+                replies = in_turns(asks)
             else:
                 others = [_threads(os.getpid()).submit(ask) for ask in asks[1:]]
                 replies = [asks[0](), *(other.result() for other in others)]

@@ -1,16 +1,18 @@
 """On a worker: its place as one party of a group, and its direct lines to the other parties and the dealer."""
 
-import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradsight.chain.sharing.dealing import DEALINGS
 from gradsight.chain.sharing.membership import Memberships
+from gradsight.chain.sharing.turns import is_taking_turns, wait_until
 from gradsight.chain.workers.host import Host, handler
 from gradsight.chain.workers.store import Session
 from gradsight.errors import GradsightError
@@ -19,8 +21,7 @@ from gradsight.mpc import Mailbox, Party, Words
 MOST_PARTIES = 256
 STOPPED_BY_PEER = "stopped, because"
 _SECONDS_BETWEEN_PINGS = 0.5
-# Virtual parties are threads. Taking turns spares them a fight for the interpreter's lock at every array operation.
-_TURN = threading.Lock()
+_SPARE_BYTES = 16 << 20
 
 
 class Seat:
@@ -38,6 +39,8 @@ class Seat:
         self._virtual = all(host.peer(address).is_virtual for address in parties if address["id"] != host.id)
         self._step = -1
         self.busy_with: int | None = None
+        # Once glibc has seen a block this large freed, it keeps as much. Until then every mask faults its pages in anew.
+        np.empty(_SPARE_BYTES, np.uint8)
 
     @contextmanager
     def playing(self, step: int, unit: int) -> Iterator[Party]:
@@ -46,8 +49,7 @@ class Seat:
             raise GradsightError(f"step {step} is over, and its masks are never used again.")
         self._step = self.busy_with = step
         try:
-            with _TURN if self._virtual else nullcontext():
-                yield Party(self.rank, len(self.names), self._key, step, self, unit, self._host.limits.client_bytes)
+            yield Party(self.rank, len(self.names), self._key, step, self, unit, self._host.limits.client_bytes)
         except BaseException as error:
             reason = str(error) if isinstance(error, GradsightError) else type(error).__name__
             if STOPPED_BY_PEER not in reason:
@@ -77,18 +79,19 @@ class Seat:
         self._ask(rank, "mpc.post", step=self._step, words=words)
 
     def receive(self, rank: int) -> Words:
+        if is_taking_turns():
+            wait_until(partial(self.mailbox.is_ready, self._step, rank))
+            if (words := self.mailbox.take(self._step, rank, timeout=0)) is None:
+                raise GradsightError(f"lost party {self.names[rank]!r}: it sent nothing.")
+            return words
         timeout = self._host.limits.timeout
         deadline = time.monotonic() + timeout
-        with self._out_of_turn():
-            while (words := self.mailbox.take(self._step, rank, _SECONDS_BETWEEN_PINGS)) is None:
-                if self._ask(rank, "mpc.ping") == self._step:  # it is only busy
-                    deadline = time.monotonic() + timeout
-                elif time.monotonic() > deadline:
-                    raise GradsightError(f"lost party {self.names[rank]!r}: it sent nothing for {timeout:g} s.")
+        while (words := self.mailbox.take(self._step, rank, _SECONDS_BETWEEN_PINGS)) is None:
+            if self._ask(rank, "mpc.ping") == self._step:  # it is only busy
+                deadline = time.monotonic() + timeout
+            elif time.monotonic() > deadline:
+                raise GradsightError(f"lost party {self.names[rank]!r}: it sent nothing for {timeout:g} s.")
         return words
-
-    def _out_of_turn(self) -> AbstractContextManager[None]:
-        return _turn_passed() if self._virtual else nullcontext()
 
     def ask_dealer(self, recipe: str, sizes: Sequence[Any]) -> list[Words]:
         assert self._dealer is not None  # a party without a key never gets this far
@@ -105,15 +108,6 @@ class Seat:
 
 
 SEATS = Memberships[Seat]("mpc.seats")
-
-
-@contextmanager
-def _turn_passed() -> Iterator[None]:
-    _TURN.release()
-    try:
-        yield
-    finally:
-        _TURN.acquire()
 
 
 @handler("mpc.join")
