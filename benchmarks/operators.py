@@ -72,13 +72,13 @@ def _jacobian_row(case: str, rounds: int, ours: Callable[[], Tensor], **peers: C
     return Row(case, f"{ratio:.2f} of the time", f"{rival}, the best peer", "at most 1.1", ratio <= 1.1)
 
 
-def jacobian_rows(batch: int = BATCH, size: int = 256, rounds: int = 7) -> Iterator[Row]:
+def jacobian_rows(batch: int = BATCH, size: int = 256, rounds: int = 20) -> Iterator[Row]:
     """Every contestant keeps the graph to the weights."""
     for shape, outputs in (((4,), size), ((size,), 4), ((size,), size), ((size // 16, 4), 4)):
         model, x = mlp(shape[-1], 256, outputs), torch.rand(shape)
         yield _jacobian_row(
             f"Jacobian, input {shape}, {outputs} outputs",
-            rounds,
+            5 * rounds,  # these take about a millisecond
             partial(operators.Jacobian(model), x),
             loop=partial(looped_jacobian, model, x, per_sample=False),
             jacrev=partial(torch.func.jacrev(model), x),

@@ -9,6 +9,8 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_HAS_WIDE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_WORTH_ONEDNN = 1 << 20  # multiplications
 
 
 hidden_from_function_modes = torch._C.DisableTorchFunction
@@ -36,6 +38,21 @@ def composite_kernel(operator: Any) -> Callable[..., Any] | None:
 def transforms_are_active() -> bool:
     """Whether a ``torch.func`` transform is running."""
     return bool(torch._C._are_functorch_transforms_active())
+
+
+def untracked_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """``left @ right`` for a matrix `right`, outside autograd. oneDNN uses AVX-512 on AMD's chips, and MKL does not."""
+    if (
+        _HAS_WIDE_ONEDNN
+        and left.is_cpu
+        and left.dtype == right.dtype == torch.float32
+        and left.numel() * right.shape[1] >= _WORTH_ONEDNN
+        and min(right.shape) >= 16
+        and torch.backends.mkldnn.enabled
+        and not torch._C._len_torch_dispatch_stack()
+    ):
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return left @ right
 
 
 def backward_hooks_of(owner: torch.nn.Module | torch.Tensor) -> list[Callable[..., Any]]:

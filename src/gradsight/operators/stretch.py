@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradsight.intercept.torch_private import untracked_product
 from gradsight.operators.graph import TrustedFunction, pull
 from gradsight.operators.jets import Basis, bend
 
-BLOCK_BYTES = {"cpu": 1 << 19}
+BLOCK_BYTES = {"cpu": 1 << 20}
 ACCELERATOR_BLOCK_BYTES = 1 << 28
 SMALLEST_BLOCKED = 1 << 14  # elements of a jet; below this the plain operations are cheaper
 _FEW_ROWS = 4  # up to here, accumulating row by row beats a product followed by a sum
@@ -113,7 +114,7 @@ class _Stretch(TrustedFunction):
                     # A large jet is cheaper to bend again in cache than to fetch from memory.
                     is_small = len(bent) <= _FEW_ROWS and layer.matrix is not None
                     kept += [None if layer is layers[0] else jet, squares, bent if is_small else None]
-                jet = bent if layer.matrix is None else bent @ layer.matrix
+                jet = bent if layer.matrix is None else untracked_product(bent, layer.matrix)
             ends.append(jet)
         ctx.setting, ctx.count = setting, len(tensors)
         ctx.save_for_backward(start, *tensors, *kept)
@@ -140,9 +141,9 @@ class _Stretch(TrustedFunction):
                 if d_layer.matrix is not None:
                     if bent is None:
                         bent = _activate(jet, layer, squares, block, len(d_jet) < len(jet))
-                    d_layer.matrix.addmm_(bent.flatten(0, 1).T, d_jet.flatten(0, 1))
+                    d_layer.matrix.add_(untracked_product(bent.flatten(0, 1).T, d_jet.flatten(0, 1)))
                 if layer.matrix is not None:
-                    d_jet = d_jet @ layer.matrix.T
+                    d_jet = untracked_product(d_jet, layer.matrix.T)
                 d_jet = _pull_activation(d_jet, jet, squares, layer, d_layer, setting.basis, block)
             if d_start is not None:
                 target = _block_of(d_start, block)

@@ -39,7 +39,7 @@ class Seat:
         self._virtual = all(host.peer(address).is_virtual for address in parties if address["id"] != host.id)
         self._step = -1
         self.busy_with: int | None = None
-        # Once glibc has seen a block this large freed, it keeps as much. Until then every mask faults its pages in anew.
+        # Once glibc has freed a block this large, it keeps as much. Until then each mask faults its pages in anew.
         np.empty(_SPARE_BYTES, np.uint8)
 
     @contextmanager
