@@ -55,11 +55,10 @@ def throughput(count: int, rounds: int) -> Iterator[Row]:
         "usual": lambda: hogwild.samples_per_second(lenet((3, 32, 32), 10), images, labels, epochs),
         "independent": independent,
     }
-    best = dict.fromkeys(runs, 0.0)
-    for _ in range(rounds):
-        for name, run in runs.items():
-            best[name] = max(best[name], run())
-    guarded, unguarded, usual, apart = best.values()
+    rates = [[run() for run in runs.values()] for _ in range(rounds)]
+    guarded = statistics.median(each[0] for each in rates)
+    # A shared machine's speed drifts, so each peer is set beside the guarded run of its own round.
+    unguarded, usual, apart = (guarded * statistics.median(r[peer] / r[0] for r in rates) for peer in (1, 2, 3))
     yield Row(
         "Train lenet with augmentation, 2 workers",
         f"{guarded:,.0f} samples/s, {guarded / usual:.1f}x",
@@ -133,7 +132,7 @@ def sparse_race(count: int, seeds: int, epochs: int) -> Row:
 
 
 def measure() -> Iterator[Row]:
-    yield from throughput(count=6400, rounds=3)
+    yield from throughput(count=6400, rounds=9)
     yield dense_race(seeds=3, epochs=12)
     yield sparse_race(count=100_000, seeds=3, epochs=3)
 

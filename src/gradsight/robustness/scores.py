@@ -9,11 +9,12 @@ from torch import Tensor
 from gradsight.diagnosis.locating.inquiry import Fault, Inquiry
 from gradsight.diagnosis.locating.roughness import bottlenecks
 from gradsight.diagnosis.tape import aten
-from gradsight.diagnosis.tape.graph import Key, Value
+from gradsight.diagnosis.tape.graph import Key, Value, ancestors
 
 # In float32 the leading class's probability rounds to one at a gap of 17, and the others' to zero at 104.
 _SATURATING_GAP, _UNDERFLOWING_GAP = 30.0, 87.0
 _COMFORTABLE_GAP = 4.0
+_FEW_VALUES, _MOSTLY = 0.1, 0.7
 _SQUASHING = ("softmax", "saturated", "steep", "faded")
 
 
@@ -48,6 +49,8 @@ def choose_reading(inquiry: Inquiry, faults: list[Fault]) -> tuple[Reading, Read
     """The reading to attack, and the deepest one, for when all else fails. Revises `faults` about the output."""
     output = inquiry.tape.outputs[0].data
     plain, chain = plain_reading(output), _order_preserving_chain(inquiry)
+    if _is_coarse(next(iter(chain.values())).data if chain else output) and (voter := _closest_voter(inquiry)):
+        return _rescaled(voter[0], voter[1].data), None
     if not chain:
         return _rescaled(None, output), None
     key, deepest = next(iter(chain.items()))
@@ -96,6 +99,22 @@ def _order_preserving_chain(inquiry: Inquiry) -> dict[Key, Value]:
         if value.node.name in aten.MIXING:
             break
     return dict(reversed(chain.items()))
+
+
+def _is_coarse(scores: Tensor) -> bool:
+    """Whether scores take so few values, as votes do, that an attack cannot see itself getting nearer."""
+    return scores.unique().numel() <= _FEW_VALUES * scores.numel()
+
+
+def _closest_voter(inquiry: Inquiry) -> tuple[Key, Value] | None:
+    """Of the fine scores that feed coarse ones, those that pick the output's winner most often."""
+    output, used = inquiry.tape.outputs[0].data, ancestors(inquiry.tape.outputs)
+    shares = {
+        (key, value): float((value.data.argmax(dim=1) == output.argmax(dim=1)).double().mean())
+        for key, value in inquiry.tape.batches().items()
+        if value in used and value.taint and value.data.shape == output.shape and not _is_coarse(value.data)
+    }
+    return max((voter for voter in shares if shares[voter] >= _MOSTLY), key=shares.__getitem__, default=None)
 
 
 def _agrees(scores: Tensor, output: Tensor) -> bool:
