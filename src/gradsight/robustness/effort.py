@@ -16,8 +16,8 @@ class Effort:
     restarts: int
     reach: float
     views: int  # how many repairs are attacked through, after the trial
-    queries: int  # of the black-box check; the finish on a masked model gets more
-    finish: int
+    queries: int  # of the black-box check, on a model without steps
+    finish: int  # queries of the random search on a model with steps, whose black-box check gets half as many
     draws: int  # that score a random model
 
 

@@ -1,7 +1,7 @@
 """Choose how to attack a model: locate its faults, try the repairs that fit them, and check the winner."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,9 +19,10 @@ from gradsight.diagnosis.locating.roughness import Fidelity
 from gradsight.diagnosis.repairing import repairs_for
 from gradsight.diagnosis.subject import Subject
 from gradsight.diagnosis.tape.choosing import uses_of_choices
-from gradsight.diagnosis.tape.graph import Barrier
+from gradsight.diagnosis.tape.graph import Barrier, Node
+from gradsight.diagnosis.tape.lookups import is_lookup
 from gradsight.diagnosis.tape.softening import divides, follows_its_input
-from gradsight.diagnosis.tape.sweep import Operation, Repairs
+from gradsight.diagnosis.tape.sweep import Bridge, Operation, Repairs
 from gradsight.robustness.effort import Effort
 from gradsight.robustness.exact import with_exact_bridges
 from gradsight.robustness.outcome import Check
@@ -135,13 +136,20 @@ def _has_gradient(plain: View, x: Tensor, threat: Threat) -> bool:
 def _variants(base: View, inquiry: Inquiry, spans: list[bridges.Span], widths: dict[Operation, float]) -> list[View]:
     """Repairs that might do better: other stand-ins, other surrogates, and a look inside the user's estimators."""
     repairs, variants = base.repairs, []
+
+    def bridges_apart_from(nodes: Iterable[Node]) -> tuple[Bridge, ...]:
+        sites = {node.site for node in nodes}
+        return tuple(each.bridges[0] for each in spans if each.bridges and not each.sites & sites)
+
     for rank in range(1, max((len(each.bridges) for each in spans), default=0)):
         chosen = tuple(each.bridges[min(rank, len(each.bridges) - 1)] for each in spans if each.bridges)
         variants.append(base.but(_describe(replace(repairs, bridges=chosen)), bridges=chosen))
     if repairs.softens_choices and repairs.bridges:
-        uses = {node.site for node in uses_of_choices(inquiry.tape, repairs.opened)}
-        others = tuple(each.bridges[0] for each in spans if each.bridges and not each.sites & uses)
+        others = bridges_apart_from(uses_of_choices(inquiry.tape, repairs.opened))
         variants.append(base.but("a softmax for each choice", bridges=others))
+    if lookups := [node for gap in inquiry.gaps for node in gap if is_lookup(node)]:
+        others = bridges_apart_from(lookups)
+        variants.append(base.but("a secant across each lookup", bridges=others, softens_lookups=True))
     if repairs.mended and (inquiry.gaps or len(repairs.opened) > 2):
         first = min((gap[0].index for gap in inquiry.gaps), default=0)
         if around := bridges.around_preprocessing(inquiry, roughness.bottlenecks(inquiry.tape), first):

@@ -22,6 +22,7 @@ Climb = Callable[[Tensor, Tensor, int], Tensor]
 _CHECKED_BLIND = 12
 _FEWEST_TRIED, _WIDENINGS = 4, 3
 _MOST_DIFFERENCED = 4096
+_MOST_ATTEMPTS, _PROGRESS = 6, 0.003
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,16 @@ class Siege:
             self._refine(self._transfer, 0.25 * wide, effort.steps, ranks=1)
         for restart in range(effort.restarts):
             self._refine(climbs[restart % len(climbs)], 0.06 * wide, 3 * effort.steps, ranks=2)
+        if arsenal.rough and effort.restarts:
+            self._persist(climbs, 0.15 * wide)
         tally = self._check_blind()
         if not arsenal.trusted or tally["blind_wins"] > 1:
             self._search_blind()
-        self._finish(0.1 * wide if arsenal.rough else 0.02 * wide, effort.finish // (1 if arsenal.rough else 10))
+        for _ in range(1 + effort.restarts if arsenal.rough else 1):
+            fooled = self.search.fooled.sum()
+            self._finish(0.15 * wide if arsenal.rough else 0.02 * wide, effort.finish // (1 if arsenal.rough else 10))
+            if self.search.fooled.sum() == fooled:
+                break
         return tally
 
     def _misses(self) -> Tensor:
@@ -106,6 +113,15 @@ class Siege:
             reach = 1.5 * float(gains.quantile(0.9)) if len(gains) else 0.0
             rows = ((misses < reach) & ~tried & ~self.search.settled).nonzero()[:, 0]
 
+    def _persist(self, climbs: list[Climb], within: float) -> None:
+        """Every step rolls the rounding errors anew, so long climbs go on while they still get somewhere."""
+        for attempt in range(_MOST_ATTEMPTS):
+            before = self._misses().amin(dim=1)
+            self._refine(climbs[attempt % len(climbs)], within, 6 * self.effort.steps, ranks=1)
+            after, near = self._misses().amin(dim=1).nan_to_num(0.0), before < within
+            if not near.any() or (attempt >= len(climbs) - 1 and (before - after)[near].mean() < _PROGRESS):
+                return
+
     def _climb(self, view: Callable[[Tensor], Tensor], rows: Tensor, target: Tensor, steps: int) -> Tensor:
         search, usual = self.search, self.search.model
         is_short = steps <= 2 * self.effort.screening_steps
@@ -134,7 +150,7 @@ class Siege:
         rows = search.open_rows()
         rows = rows[~search.fooled[rows]]
         rows = rows[search.margin[rows].argsort(descending=True, stable=True)[:_CHECKED_BLIND]]
-        climb_square(search, rows, self.effort.queries)
+        climb_square(search, rows, self.effort.finish // 2 if self.arsenal.rough else self.effort.queries)
         return {"blind_tries": len(rows), "blind_wins": int(search.fooled[rows].sum())}
 
     def _search_blind(self) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradsight.diagnosis.tape.graph import Node, Place, Tape, Value
+from gradsight.diagnosis.tape.lookups import leading_shape
 from gradsight.diagnosis.tape.pullback import rerun
 from gradsight.diagnosis.tape.softening import spread_of
 from gradsight.intercept import Site
@@ -57,10 +58,9 @@ def pull_choices(
     node: Node, choices: Choices, cotangent: Tensor, widths: Mapping[tuple[Site, str], float], temperature: float
 ) -> Iterator[tuple[Value, Tensor]]:
     """The gradients of the scores that the choices were made from."""
-    shape, options = choices.numbers.shape, choices.choosers[0].scores.data.shape[choices.choosers[0].axis]
-    padded = (*shape, *[1] * (cotangent.ndim - len(shape)))
-    if len(padded) != cotangent.ndim or any(a not in (1, b) for a, b in zip(padded, cotangent.shape, strict=True)):
-        return  # the result's leading axes are not those of the index
+    options = choices.choosers[0].scores.data.shape[choices.choosers[0].axis]
+    if (padded := leading_shape(choices.numbers, cotangent)) is None:
+        return
     gains = []
     for option in range(options):
         tensors = [torch.full_like(v.data, option) if v is choices.indices else v.data for v in node.inputs]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradsight.diagnosis.tape.choosing import pull_choices, uses_of_choices
 from gradsight.diagnosis.tape.graph import INPUT, PARAMETER, Barrier, Cotangents, Key, Node, Place, Tape, Value
+from gradsight.diagnosis.tape.lookups import is_lookup, pull_lookup
 from gradsight.diagnosis.tape.pullback import pull_exact, widened
 from gradsight.diagnosis.tape.softening import pull_soft
 from gradsight.intercept import Site
@@ -39,6 +40,7 @@ class Repairs:
     widths: Mapping[Operation, float] = field(default_factory=dict)
     temperature: float = 1.0
     softens_choices: bool = False
+    softens_lookups: bool = False
     seeks_steps: bool = False  # for an ascent alone: see `toward_steps`
 
     def opening(self, places: Collection[Place]) -> "Repairs":
@@ -88,6 +90,9 @@ def sweep(
             if node in uses and cotangents[0] is not None:
                 for scores, slope in pull_choices(node, uses[node], cotangents[0], repairs.widths, repairs.temperature):
                     deliver(scores, slope)
+            elif repairs.softens_lookups and is_lookup(node) and cotangents[0] is not None:
+                for index, slope in pull_lookup(node, cotangents[0], repairs.temperature):
+                    deliver(index, slope)
             wanted = [bool(v.taint & sources) and (v.is_float or repairs.mended) for v in node.inputs]
             if not any(wanted) or all(cotangent is None for cotangent in cotangents):
                 continue
