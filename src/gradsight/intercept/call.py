@@ -83,9 +83,9 @@ class Call:
         return list(tensors_in((self.args, self.kwargs), kind))
 
     def map(self, change: Callable[[Any], Any], kind: type = torch.Tensor) -> "Call":
-        """The same call on changed tensors."""
-        kwargs = map_tensors(change, self.kwargs, kind) if self.kwargs else self.kwargs
-        return Call(self.func, map_tensors(change, self.args, kind), kwargs)
+        """The same call on changed tensors. They are changed in the order of `tensors`."""
+        args = map_tensors(change, self.args, kind)
+        return Call(self.func, args, map_tensors(change, self.kwargs, kind) if self.kwargs else self.kwargs)
 
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)

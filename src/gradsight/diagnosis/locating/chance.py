@@ -18,20 +18,20 @@ from gradsight.intercept import Site
 from gradsight.intercept.site import Owner, owner_of
 
 _NOISE = 1e-5  # parallel sums may differ this much between runs
-_DRAWS, _DRAWS_ON_SUSPICION = 2, 24
+_DRAWS, _DRAWS_IN_AN_AUDIT, _DRAWS_ON_SUSPICION = 4, 16, 24
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
 def find_randomness(inquiry: Inquiry) -> list[Fault]:
     subject, tape = inquiry.subject, inquiry.tape
-    first = [value.data for value in tape.outputs]
+    first, draws = [value.data for value in tape.outputs], _DRAWS_IN_AN_AUDIT if inquiry.adversarial else _DRAWS
 
     def differs(outputs: Any) -> bool:
         return distance(first, outputs) > _NOISE * size(first)
 
     with _DrawingLines() as lines:
         agrees = inquiry.is_sealed and not differs(subject.untaped(0))
-    if agrees and not lines.found and not any(differs(subject.untaped(seed)) for seed in range(1, 1 + _DRAWS)):
+    if agrees and not lines.found and not any(differs(subject.untaped(seed)) for seed in range(1, 1 + draws)):
         return []
     with lines:
         inquiry.repeatable = not differs(results(subject.tape()))
@@ -39,7 +39,7 @@ def find_randomness(inquiry: Inquiry) -> list[Fault]:
     used = ancestors([*tape.outputs, *decided])
     drawing = [node for node in tape.nodes if node.facts.random and any(value in used for value in node.outputs)]
     # A coin can fall the same way several times, so a known draw earns more tries.
-    for seed in range(1, 1 + (_DRAWS_ON_SUSPICION if drawing or lines.found else _DRAWS)):
+    for seed in range(1, 1 + (_DRAWS_ON_SUSPICION if drawing or lines.found else draws)):
         other = subject.tape(seed=seed)
         if differs([value.data for value in other.outputs]):
             inquiry.repeatable = inquiry.repeatable and not any(differs(results(subject.tape())) for _ in range(4))

@@ -76,7 +76,7 @@ def _detect(
         inquiry.gradients(inquiry.repairs, flow)
         flow.underflows = underflows
     faults += [*flow.faults(inquiry), *saturation.find_absorption(inquiry)]
-    faults += starvation.find_underivable(inquiry, flow.dead_ends, faults)
+    faults += starvation.find_underivable(inquiry, flow.dead_ends, faults, failure is not None)
     if inquiry.subject.refusal is not None:
         error = inquiry.subject.refusal
         faults.append(Fault("refusal", site_of_error(error), "error", facts={"error": _first_sentence(error)}))

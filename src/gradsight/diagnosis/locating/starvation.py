@@ -84,9 +84,13 @@ def _result_varies(inquiry: Inquiry) -> bool:
     return any(other and distance(first, other) for other in others)
 
 
-def find_underivable(inquiry: Inquiry, dead_ends: Sequence[Node], faults: list[Fault]) -> list[Fault]:
-    """Operators that PyTorch cannot differentiate. Each is a gap, whether or not another path carries a gradient."""
-    groups = by_site(node for node in dead_ends[::-1] if isinstance(node.detail, Exception) and node.taint & INPUT)
+def find_underivable(inquiry: Inquiry, dead_ends: Sequence[Node], faults: list[Fault], raised: bool) -> list[Fault]:
+    """Operators that PyTorch cannot differentiate. Each is a gap, whether or not another path carries a gradient.
+
+    Unless autograd `raised`, it got through whatever it reached, and only the replay failed there.
+    """
+    failed = [node for node in dead_ends[::-1] if isinstance(node.detail, Exception) and node.taint & INPUT]
+    groups = by_site(n for n in failed if raised or not any(v.connected and v in inquiry.reached for v in n.outputs))
     inquiry.gaps += groups.values()
     return [Fault.at("underivable", nodes) for site, nodes in groups.items() if all(f.site != site for f in faults)]
 

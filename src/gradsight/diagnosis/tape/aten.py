@@ -83,7 +83,7 @@ def facts_of(operator: Any) -> Facts:
         indices=tuple(_INDEX_ARGUMENTS.intersection(arguments)),
         is_view=operator.is_view or name == "unsafe_view",
         reshapes_in_place=torch.Tag.inplace_view in operator.tags,
-        elementwise=ops.Trait.ELEMENTWISE in traits or name in _ALSO_ELEMENTWISE or _is_pointwise(name),
+        elementwise=ops.Trait.ELEMENTWISE in traits or name in _ALSO_ELEMENTWISE or _is_pointwise(operator, name),
         step=ops.Trait.STEP in traits or name in _STEPS or name in COMPARISONS,
         staircase=ops.Trait.STAIRCASE in traits,
         jumps=name in _JUMPS,
@@ -92,8 +92,10 @@ def facts_of(operator: Any) -> Facts:
     )
 
 
-def _is_pointwise(name: str) -> bool:
+def _is_pointwise(operator: Any, name: str) -> bool:
     """Asks the functional form, since in-place forms often lack the tag."""
+    if name in ("max", "min"):  # one overload is pointwise, and the others reduce
+        return torch.Tag.pointwise in operator.tags
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()  # type: ignore[union-attr]
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)

@@ -53,7 +53,7 @@ class Recorder:
             return value
         made = value.node
         is_new_leaf = made.name in ("read", "detach") and tensor.is_leaf and tensor not in self.tape.parameters
-        if tensor.requires_grad and not is_new_leaf:
+        if (tensor.requires_grad and not is_new_leaf) or _resolves_a_lazy_sign(value):
             return value
         block = self.memory.block(tensor)
         if made.name == "read":
@@ -233,6 +233,15 @@ class Recorder:
     def _share_memory(self, value: Value) -> None:
         if (block := self.memory.block(value.data)) is not None:
             block.aliases.append(value)
+
+
+def _resolves_a_lazy_sign(value: Value) -> bool:
+    """PyTorch clones a conjugated or negated view beneath autograd, so the copy has no graph and yet is no cut."""
+    while value.node.name == "clone" and value.node.inputs:
+        value = value.node.inputs[0]
+        if value.data.is_conj() or value.data.is_neg():
+            return True
+    return False
 
 
 def _is_alias(tensor: Tensor, block: Block) -> bool:

@@ -127,7 +127,7 @@ def _pull(node: Node, cotangents: Cotangents, wanted: list[bool], repairs: Repai
         # A step on integers carries on from an earlier step, which has the say.
         is_open = is_open or not any(value.is_float and value.taint for value in node.inputs)
         cotangents = [c if is_open or v.is_float else None for c, v in zip(cotangents, node.outputs, strict=True)]
-        is_simple = node.facts.elementwise or node.facts.random
+        is_simple = (node.facts.elementwise and len(node.outputs) == 1) or node.facts.random
         if is_simple and not is_open and not node.facts.jumps:
             return []
         is_open = is_open and is_simple
