@@ -32,6 +32,15 @@ def test_sweep_matches_autograd(name):
     assert gradsight.diagnose(FUNCTIONS[name], x.detach()).ok
 
 
+def test_the_branch_of_a_cond_is_followed():
+    def branching(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.round, (x,))
+
+    x = 5 + torch.linspace(0, 1, 12)
+    assert gradsight.diagnose(branching, x).ok
+    assert gradsight.diagnose(branching, -x).findings[0].op == "round"
+
+
 class Padded(nn.Module):
     def __init__(self, model):
         super().__init__()

@@ -72,6 +72,11 @@ def _call_user(run: Callable[[], Any]) -> Any:
     return run()
 
 
+def _taken_branch(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
+    """``torch.cond`` as plain Python. The original refuses to run under a mode."""
+    return (true_fn if pred else false_fn)(*operands)
+
+
 class _Session:
     def __init__(self, recorder: Recorder, tamper: Tamper | None) -> None:
         self.recorder, self.tamper = recorder, tamper
@@ -93,6 +98,7 @@ class _Session:
             stack.enter_context(torch_private.around_custom_functions(self._custom_function))
             stack.enter_context(following_threads(self))
             stack.enter_context(patch.object(torch.nn.Parameter, "__new__", self._watching_new_parameter()))
+            stack.enter_context(patch.object(torch, "cond", _taken_branch))
             if "torch._dynamo" in modules:  # otherwise nothing is compiled, and importing it takes seconds
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if notice_modules:
