@@ -33,7 +33,7 @@ def x():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-@pytest.mark.parametrize("how", [{}, {"forwardsub": torch.exp}, {"backward": cosine_backward}], ids=str)
+@pytest.mark.parametrize("how", [{}, {"forwardsub": torch.exp}, {"backward": cosine_backward}], ids="".join)
 def test_output_has_the_same_bits(how, dtype):
     special = torch.tensor([torch.inf, -torch.inf, -0.0, -0.01, 1e4])
     x = torch.cat([torch.randn(10_000), special]).to(dtype)
