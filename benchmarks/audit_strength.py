@@ -39,7 +39,7 @@ def _score(folder: str, suite: Suite, slack: int) -> Row:
     ours = statistics.fmean(left[name] for name in masked)
     reference = statistics.fmean(suite.labels[name]["reference"] for name in masked)
     return Row(
-        f"`{folder}`: {len(masked)} masked models, {len(left) - len(masked)} controls",
+        f"`{folder}`: {len(masked)} masked models, {len(left) - len(masked)} healthy",
         f"{len(left) - len(misses)} hold; masked ones keep {ours:.1f}% on average",
         f"Reference attacks: {reference:.1f}%",
         f"all, within {slack} point{'s' * (slack > 1)}",

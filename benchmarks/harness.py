@@ -18,11 +18,16 @@ class Row(NamedTuple):
     met: bool | None = None
 
 
-def race(rounds: int = 5, **runs: Callable[[], object]) -> dict[str, float]:
-    """Least CPU seconds of each callable. They run in turn, so that machine noise hits all alike."""
+def race(rounds: int = 5, warm: bool = False, **runs: Callable[[], object]) -> dict[str, float]:
+    """Least CPU seconds of each callable. They run in turn, so that machine noise hits all alike.
+
+    With `warm`, each is timed on its second call in a row, so that none pays for a cache that another has emptied.
+    """
     best = dict.fromkeys(runs, float("inf"))
     for _ in range(rounds):
         for name, run in runs.items():
+            if warm:
+                run()
             start = time.process_time()
             run()
             best[name] = min(best[name], time.process_time() - start)

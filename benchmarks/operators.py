@@ -66,7 +66,7 @@ def looped_jacobian(model: nn.Module, x: Tensor, *, per_sample: bool) -> Tensor:
 
 def _jacobian_row(case: str, rounds: int, ours: Callable[[], Tensor], **peers: Callable[[], Tensor]) -> Row:
     torch.testing.assert_close(ours(), peers["loop"]())
-    best = race(rounds, ours=ours, **peers)
+    best = race(rounds, warm=True, ours=ours, **peers)
     rival = min(peers, key=best.__getitem__)
     ratio = best["ours"] / best[rival]
     return Row(case, f"{ratio:.2f} of the time", f"{rival}, the best peer", "at most 1.1", ratio <= 1.1)

@@ -68,6 +68,13 @@ class Subject:
 
     def untaped(self, seed: int) -> list[Tensor]:
         """The outputs alone, for a function that writes to the same tensors on every run. It needs less memory."""
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_backward):
+                return self._outputs(seed)
+        except RuntimeError:  # the function takes a derivative itself
+            return self._outputs(seed)
+
+    def _outputs(self, seed: int) -> list[Tensor]:
         with self._fresh_inputs(self.points, seed) as (args, _, _):
             try:
                 return [tensor.detach().clone() for tensor in tensors_in(self.function(*args))]
@@ -108,6 +115,10 @@ class Subject:
             given = {id(old): leaf.clone() for old, leaf in zip(self._originals, leaves, strict=True)}
             args = map_tensors(lambda tensor: given.get(id(tensor), tensor), self._inputs)
             yield args, list(given.values()), leaves
+
+
+def _refuse_backward(_: None) -> Tensor:
+    raise RuntimeError("Nothing was saved for a backward pass.")
 
 
 def _stop_past(limit: int, node: Node) -> None:
