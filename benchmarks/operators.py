@@ -1,6 +1,7 @@
 """The Laplacian beside the nested autograd loop, and Jacobians beside a loop and torch.func."""
 
 import itertools
+import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -66,13 +67,15 @@ def looped_jacobian(model: nn.Module, x: Tensor, *, per_sample: bool) -> Tensor:
 
 def _jacobian_row(case: str, rounds: int, ours: Callable[[], Tensor], **peers: Callable[[], Tensor]) -> Row:
     torch.testing.assert_close(ours(), peers["loop"]())
-    best = race(rounds, warm=True, ours=ours, **peers)
-    rival = min(peers, key=best.__getitem__)
-    ratio = best["ours"] / best[rival]
+    # The margin is narrower than a shared machine's drift, so times are compared within each round.
+    # Whoever follows the slowest finds the caches cold, so the order changes.
+    orders = itertools.cycle(itertools.permutations({"ours": ours, **peers}.items()))
+    times = [race(1, warm=True, **dict(next(orders))) for _ in range(rounds)]
+    ratio, rival = max((statistics.median(each["ours"] / each[peer] for each in times), peer) for peer in peers)
     return Row(case, f"{ratio:.2f} of the time", f"{rival}, the best peer", "at most 1.1", ratio <= 1.1)
 
 
-def jacobian_rows(batch: int = BATCH, size: int = 256, rounds: int = 20) -> Iterator[Row]:
+def jacobian_rows(batch: int = BATCH, size: int = 256, rounds: int = 24) -> Iterator[Row]:
     """Every contestant keeps the graph to the weights."""
     for shape, outputs in (((4,), size), ((size,), 4), ((size,), size), ((size // 16, 4), 4)):
         model, x = mlp(shape[-1], 256, outputs), torch.rand(shape)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._functorch.vmap import _add_batch_dim, _remove_batch_dim, lazy_load_decompositions, vmap_increment_nesting
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -53,6 +54,13 @@ def untracked_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     ):
         return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     return left @ right
+
+
+def map_rows(function: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor) -> torch.Tensor:
+    """``torch.vmap(function)(rows)``, without the unpacking of nests that is a tenth of a small Jacobian's time."""
+    lazy_load_decompositions()
+    with vmap_increment_nesting(len(rows), "error") as level:
+        return _remove_batch_dim(function(_add_batch_dim(rows, 0, level)), level, len(rows), 0)
 
 
 def backward_hooks_of(owner: torch.nn.Module | torch.Tensor) -> list[Callable[..., Any]]:

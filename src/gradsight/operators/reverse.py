@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gradsight.errors import GradsightError
+from gradsight.intercept.torch_private import map_rows
 from gradsight.operators.crosscheck import scattered
 from gradsight.operators.graph import vjp
 from gradsight.operators.jets import Basis
@@ -27,7 +28,7 @@ def pull_many(
         stack = cotangents(start, min(start + chunk_size, count))
         if batched and len(stack) > 1:
             try:
-                chunks.append(torch.vmap(one)(stack))
+                chunks.append(map_rows(one, stack))
                 continue
             except torch.OutOfMemoryError:
                 raise
