@@ -91,7 +91,6 @@ def _mostly_one_hot(nodes: list[Node]) -> bool:
 
 
 def _is_lost_in(gradient: Tensor, value: Value) -> bool:
-    gradient = gradient if value.data.is_complex() else gradient.real
     if not value.is_float or value.data.element_size() >= gradient.element_size():
         return False
     return size([gradient - gradient.to(value.data.dtype).to(gradient.dtype)]) > 2 * _COARSE * size([gradient])

@@ -94,6 +94,7 @@ def pull_exact(node: Node, cotangents: Cotangents, wanted: Sequence[bool], widen
     if node.call is None or _reinterprets(node):
         return nothing
     if node.name in aten.COPIES | aten.CASTS and cotangent is not None:
+        cotangent = cotangent if node.inputs[0].data.is_complex() else cotangent.real
         return [cotangent.sum_to_size(node.inputs[0].data.shape) if node.name == "copy" else cotangent]
     if node.name in _RESHAPES and cotangent is not None:
         return [cotangent.reshape(node.inputs[0].data.shape)]
