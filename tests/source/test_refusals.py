@@ -25,6 +25,12 @@ def catches(x):
         return 0.0
 
 
+@refused("from text")
+def rounds_through_text(x):
+    text = f"{x[0]:.3f}"
+    return float(text) * x[1]  # here
+
+
 @refused("`global`")
 def assigns_a_global(x):
     global TOTAL  # here

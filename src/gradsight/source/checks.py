@@ -12,6 +12,7 @@ from gradsight.source.namespace import Namespace
 from gradsight.source.templates import derivative_name
 
 _OPTIONS = ("alpha", "negative_slope", "fill")
+_WRITERS = (str, repr, ascii, format)
 
 
 def check(main: ir.Procedure, facts: Facts, namespace: Namespace, mode: str, generators: list[ir.Lazy]) -> None:
@@ -21,6 +22,7 @@ def check(main: ir.Procedure, facts: Facts, namespace: Namespace, mode: str, gen
         ends = [places[each] for each in lazy.taken if each in places]
         if ends and lazy.made in places:
             _check_generator(lazy, statements[places[lazy.made] : max(ends)], facts, namespace)
+    _check_text([statement for statement in statements if isinstance(statement, ir.Call)], facts)
     for position, statement in enumerate(statements):
         problem = None
         if isinstance(statement, ir.Call):
@@ -43,6 +45,17 @@ def _check_generator(lazy: ir.Lazy, meanwhile: list[ir.Statement], facts: Facts,
                 f"line {statement.line.number} changes what a generator or iterator has yet to read. "
                 "Make it a list, or write it as a loop."
             )
+
+
+def _check_text(calls: list[ir.Call], facts: Facts) -> None:
+    """Text carries no derivative, so a number that is written out must not be read back."""
+    writing = [call for call in calls if call.method == "format" or any(call.function is f for f in _WRITERS)]
+    if not any(facts.carries(facts.of(arg)) for call in writing for arg in call.args):
+        return
+    for call in calls:
+        given = [value for arg in call.args[1:] if isinstance(arg, Var) for value in facts.of(arg)]
+        if call.function is float and any(value.kind == "other" for value in given):
+            raise call.line.refusal("a number is read back from text, which has no derivative. Use the number itself.")
 
 
 def _call_problem(call: ir.Call, facts: Facts, namespace: Namespace) -> str | None:
