@@ -7,3 +7,8 @@ class GradsightError(Exception):
 
 class GradsightWarning(UserWarning):
     """A result that stands, but that the user should read with care."""
+
+
+def first_sentence(error: Exception) -> str:
+    """The start of another library's error, to quote inside a message of ours."""
+    return " ".join(str(error).split()).split(". ")[0].rstrip(".")

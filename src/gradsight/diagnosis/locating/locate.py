@@ -16,7 +16,7 @@ from gradsight.diagnosis.tape import aten
 from gradsight.diagnosis.tape.graph import Cotangents, Node
 from gradsight.diagnosis.tape.recording import Recording
 from gradsight.diagnosis.tape.sweep import Repairs, Watcher
-from gradsight.errors import GradsightError
+from gradsight.errors import GradsightError, first_sentence
 from gradsight.intercept import tensors_in
 
 
@@ -79,7 +79,7 @@ def _detect(
     faults += starvation.find_underivable(inquiry, flow.dead_ends, faults, failure is not None)
     if inquiry.subject.refusal is not None:
         error = inquiry.subject.refusal
-        faults.append(Fault("refusal", site_of_error(error), "error", facts={"error": _first_sentence(error)}))
+        faults.append(Fault("refusal", site_of_error(error), "error", facts={"error": first_sentence(error)}))
     if failure is not None and (not faults or "inplace" in str(failure)):
         faults.append(_fault_of_failure(inquiry, failure))
     faults += starvation.find_starvation(inquiry, names, faults, dead_ends)
@@ -124,7 +124,7 @@ def _fault_of_failure(inquiry: Inquiry, failure: Exception) -> Fault:
         if candidates:
             return Fault.at("overwritten", (spoilers or candidates)[:1])
     named = [node for node in nodes if node.call and node.taint and re.search(rf"\b(aten::)?_?{node.name}\b", text)]
-    return Fault.at("failure", (named or nodes[-1:])[:1], error=_first_sentence(failure))
+    return Fault.at("failure", (named or nodes[-1:])[:1], error=first_sentence(failure))
 
 
 def _overwrites_what_was_saved(inquiry: Inquiry, write: Node) -> bool:
@@ -136,7 +136,3 @@ def _overwrites_what_was_saved(inquiry: Inquiry, write: Node) -> bool:
     users = [node for node in inquiry.tape.nodes[old.node.index + 1 : write.index] if old in node.inputs]
     saves_result = old.node.name not in linear | aten.MIXING | {"mul"} and not old.node.facts.is_view
     return saves_result or any(node.name not in linear and not node.facts.is_view for node in users)
-
-
-def _first_sentence(error: Exception) -> str:
-    return " ".join(str(error).split()).split(". ")[0].rstrip(".")

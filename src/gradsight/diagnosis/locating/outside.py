@@ -99,7 +99,7 @@ def _constant_differs(node: Node, twin: Node) -> bool:
     if node.name not in _ARRIVALS:
         return False
     one, other = node.outputs[0].data, twin.outputs[0].data
-    if one.layout != torch.strided or one.is_quantized or one.is_set_to(other):
+    if one.layout != torch.strided or one.is_set_to(other):
         return False
     return one.shape != other.shape or not torch.allclose(one, other.to(one), rtol=0, atol=0, equal_nan=True)
 

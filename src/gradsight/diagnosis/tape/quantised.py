@@ -25,7 +25,11 @@ def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance:
     return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
 
 
-_SAME = ("quantize_per_tensor", "quantize_per_tensor_dynamic", "quantize_per_channel", "dequantize")
+_CONVERSIONS = ("quantize_per_tensor", "quantize_per_tensor_dynamic", "quantize_per_channel", "dequantize")
+_ATEN: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(_CONVERSIONS, lambda x, *_: x.clone()),
+    "quantized_max_pool2d": F.max_pool2d,
+}
 _KERNELS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(["linear", "linear_dynamic", "linear_dynamic_fp16"], _linear),
     **dict.fromkeys(["conv1d", "conv2d", "conv3d", "conv_transpose2d"], _convolution),
@@ -44,7 +48,7 @@ _KERNELS: dict[str, Callable[..., Tensor]] = {
 
 def float_twin(namespace: str, name: str) -> Callable[..., Tensor] | None:
     if namespace == "aten":
-        return (lambda x, *_: x.clone()) if name in _SAME else F.max_pool2d if name == "quantized_max_pool2d" else None
+        return _ATEN.get(name)
     if namespace != "quantized":
         return None
     if name in _KERNELS:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gradsight.diagnosis.tape import aten, blame
 from gradsight.diagnosis.tape.graph import Barrier, Cotangents, Node, Pull, Tape, Value
 from gradsight.diagnosis.tape.memory import Block, Memory
+from gradsight.errors import first_sentence
 from gradsight.intercept import Call, Site, current_site, tensors_in
 
 NOWHERE = Site("<unknown>", 0)
@@ -278,7 +279,7 @@ def _custom_backward(context: Any, call: CustomCall, node: Node) -> Pull:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # nothing passes, and the Function is blamed when it is judged
-            call.errors.append(f"{type(error).__name__} ({' '.join(str(error).split()).split('. ')[0]})")
+            call.errors.append(f"{type(error).__name__} ({first_sentence(error)})")
             return [None] * len(node.inputs)
         gradients = returned if isinstance(returned, (tuple, list)) else [returned]
         own = [g for g, argument in zip(gradients, call.args, strict=False) if isinstance(argument, Value)]
